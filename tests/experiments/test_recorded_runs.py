@@ -68,7 +68,7 @@ def test_the_gpu_set_saves_as_it_goes_and_can_be_continued(
     with pytest.raises(TrainstepError, match=f"not made: {MEMBERS[1]}, "):
         list(rehearse(seconds=0))
     with monkeypatch.context() as patch:
-        patch.setattr("trainstep.experiments.row_limits.load_movielens", no_ratings)
+        patch.setattr("trainstep.experiments.studies.row_limits.load_movielens", no_ratings)
         with pytest.raises(TrainstepError, match=r"not made: row-limits\."):
             list(rehearse())
     assert len(list(rehearse())) == len(MEMBERS)

@@ -8,15 +8,23 @@ from types import ModuleType
 from typing import Any
 
 
-def timm_lars() -> Any:
-    """timm's ``Lars``, imported without the rest of timm, which needs torchvision."""
+def timm_optimizer(module: str, name: str) -> Any:
+    """One of timm's optimizers, imported without the rest of timm, which needs torchvision."""
     try:
         folder = distribution("timm").locate_file("timm/optim")
     except PackageNotFoundError:
         return None
     package = sys.modules["timm_optim"] = ModuleType("timm_optim")
     package.__path__ = [str(folder)]
-    return import_module("timm_optim.lars").Lars
+    return getattr(import_module(f"timm_optim.{module}"), name)
+
+
+def timm_lars() -> Any:
+    return timm_optimizer("lars", "Lars")
+
+
+def timm_lamb() -> Any:
+    return timm_optimizer("lamb", "Lamb")
 
 
 def fbgemm_table(rows: int, width: int) -> Any:

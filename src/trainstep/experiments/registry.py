@@ -32,22 +32,46 @@ class Experiment:
 
 
 EXPERIMENTS = {
-    "norm-placement": Experiment("norm_placement:run", "Pre-norm, post-norm and warm-up"),
-    "vocabulary": Experiment("vocabulary:run", "Unknown words in Multi30k, and unknown pieces"),
-    "multi30k-short": Experiment("multi30k:short_run", "English to German in half an hour"),
-    "multi30k-full": Experiment("multi30k:full_run", "The shipped model; takes hours on a CPU"),
-    "training-speed": Experiment("training_speed:run", "Tokens a second against nn.Transformer"),
-    "translation-scale": Experiment("translation_scale:run", "Loading and decoding speed"),
-    "chunked-loss": Experiment("chunked_loss:run", "Time and memory of the loss, and its peers"),
-    "large-batches": Experiment("large_batches:run", "SGD and LARS on Fashion-MNIST by batch size"),
-    "sparse-step": Experiment("sparse_step:run", "Time and memory of a row-wise Adam step"),
-    "sparse-optimizers": Experiment("sparse_optimizers:run", "Four optimizers on MovieLens"),
-    "rate-adaption": Experiment("rate_adaption:run", "Fixed and learned rates on MovieLens"),
-    "row-limits": Experiment("row_limits:run", "Max-norm and weight decay on MovieLens"),
-    "fusion-ladder": Experiment("fusion_ladder:run", "From the plain step to the CPU kernel", True),
-    "adam-kernel": Experiment("adam_kernel:run", "Fused row-wise Adam and its peers; needs 14 GB"),
-    "lars-kernel": Experiment("lars_kernel:run", "Fused LARS, timm's, and fused SGD"),
-    "softmax-kernel": Experiment("softmax_kernel:run", "The softmax inside the chunked loss"),
+    "norm-placement": Experiment("studies.norm_placement:run", "Pre-norm, post-norm and warm-up"),
+    "vocabulary": Experiment(
+        "studies.vocabulary:run", "Unknown words in Multi30k, and unknown pieces"
+    ),
+    "multi30k-short": Experiment("studies.multi30k:short_run", "English to German in half an hour"),
+    "multi30k-full": Experiment(
+        "studies.multi30k:full_run", "The shipped model; takes hours on a CPU"
+    ),
+    "training-speed": Experiment(
+        "benchmarks.training_speed:run", "Tokens a second against nn.Transformer"
+    ),
+    "translation-scale": Experiment(
+        "benchmarks.translation_scale:run", "Loading and decoding speed"
+    ),
+    "chunked-loss": Experiment(
+        "benchmarks.chunked_loss:run", "Time and memory of the loss, and its peers"
+    ),
+    "large-batches": Experiment(
+        "studies.large_batches:run", "SGD and LARS on Fashion-MNIST by batch size"
+    ),
+    "sparse-step": Experiment(
+        "benchmarks.sparse_step:run", "Time and memory of a row-wise Adam step"
+    ),
+    "sparse-optimizers": Experiment(
+        "studies.sparse_optimizers:run", "Four optimizers on MovieLens"
+    ),
+    "rate-adaption": Experiment(
+        "studies.rate_adaption:run", "Fixed and learned rates on MovieLens"
+    ),
+    "row-limits": Experiment("studies.row_limits:run", "Max-norm and weight decay on MovieLens"),
+    "fusion-ladder": Experiment(
+        "benchmarks.fusion_ladder:run", "From the plain step to the CPU kernel", True
+    ),
+    "adam-kernel": Experiment(
+        "benchmarks.adam_kernel:run", "Fused row-wise Adam and its peers; needs 14 GB"
+    ),
+    "lars-kernel": Experiment("benchmarks.lars_kernel:run", "Fused LARS, timm's, and fused SGD"),
+    "softmax-kernel": Experiment(
+        "benchmarks.softmax_kernel:run", "The softmax inside the chunked loss"
+    ),
 }
 
 

@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainstep.experiments.adam_kernel import CASES, MAX_NORM, ROUNDS, SEED, new_table, shrunk
 from trainstep.experiments.bandwidth import against_the_floor
+from trainstep.experiments.benchmarks.adam_kernel import (
+    CASES,
+    MAX_NORM,
+    ROUNDS,
+    SEED,
+    new_table,
+    shrunk,
+)
 from trainstep.experiments.registry import Setting
 from trainstep.experiments.sparse_workload import Case, Workload
 from trainstep.kernels import Backend, Table, cpu

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from trainstep.devices import has_native_bfloat16
 from trainstep.experiments.bandwidth import against_the_floor
-from trainstep.experiments.chunked_loss import SEED, SMOOTHING, problem
+from trainstep.experiments.benchmarks.chunked_loss import SEED, SMOOTHING, problem
 from trainstep.experiments.registry import Setting
 from trainstep.kernels import Backend
 from trainstep.loss.chunked import Scorer, default_chunk_size, score_chunk_, scorer

@@ -1,0 +1,1 @@
+"""Recorded runs that measure time and memory. They need the machine to themselves."""

@@ -1,0 +1,1 @@
+"""Recorded runs that measure accuracy. Their figures do not depend on an idle machine."""
