@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import ipywidgets
-import vl_convert
 from IPython.display import display
 from matplotlib.figure import Figure
 
@@ -40,8 +39,18 @@ def show_caption(caption: str) -> None:
     display({"text/markdown": caption}, raw=True)
 
 
-def publish(png: bytes, alt: str, caption: str, richer: Mapping[str, Any]) -> None:
-    display({**richer, "image/png": base64.b64encode(png).decode(), "text/plain": alt}, raw=True)
+def png_of_chart(spec: dict[str, Any]) -> bytes | None:
+    """``None`` on a host without the converter, where a chart then has no still picture."""
+    try:
+        import vl_convert
+    except ModuleNotFoundError:
+        return None
+    return vl_convert.vegalite_to_png(spec, vl_version=VEGA_LITE_VERSION)
+
+
+def publish(png: bytes | None, alt: str, caption: str, richer: Mapping[str, Any]) -> None:
+    picture = {"image/png": base64.b64encode(png).decode()} if png else {}
+    display({**richer, **picture, "text/plain": alt}, raw=True)
     show_caption(f"**Figure.** {caption}")
 
 
@@ -53,7 +62,7 @@ def show_figure(figure: Figure, *, alt: str, caption: str) -> None:
 def show_chart(chart: Any, *, alt: str, caption: str, height: int = 260) -> None:
     """Display a single or layered Altair chart, fitted to the page's width."""
     spec = chart.to_dict() | {"height": height, "config": CHART_CONFIG, "description": alt}
-    png = vl_convert.vegalite_to_png(spec | {"width": 560}, vl_version=VEGA_LITE_VERSION)
+    png = png_of_chart(spec | {"width": 560})
     fitted = {
         "width": "container",
         "autosize": {"type": "fit-x", "contains": "padding", "resize": True},
