@@ -14,7 +14,8 @@ from trainstep.loss import two_stage_backward, vocab_parallel_cross_entropy
 from trainstep.parallel import global_sum, launch, rank, rank_device, world_size
 from trainstep.translation.learner import SummedLoss
 
-BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.cuda)]
+NCCL = pytest.param("nccl", marks=[pytest.mark.cuda, pytest.mark.real_gpu("NCCL, in ranks")])
+BACKENDS = ["gloo", NCCL]
 OPTIONS = [
     {"reduction": reduction, "label_smoothing": smoothing}
     for reduction, smoothing in product(["mean", "sum", "none"], [0.0, 0.2])

@@ -1,0 +1,75 @@
+"""Watches every operation: refuses mixed devices, reports waits, and labels the results."""
+
+import threading
+from functools import cache
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.stand_in.placement import label, place_of, state, tensors_in
+from tests.stand_in.randomness import draw
+from tests.stand_in.waiting import INDEXING, needs_wait, wait
+
+# Most operations take a CPU scalar beside GPU tensors, as they would a Python number. Not these.
+NO_CPU_SCALARS = {"cat", "stack"}
+
+
+@cache
+def traits(operation):
+    """Its name, whether it draws random numbers, and whether it writes to its first argument."""
+    arguments = operation._schema.arguments
+    writes = bool(arguments and arguments[0].alias_info and arguments[0].alias_info.is_write)
+    random = torch.Tag.nondeterministic_seeded in operation.tags
+    return operation.overloadpacket.__name__, random, writes
+
+
+def may_mix(name, writes, args, tensors):
+    """Whether CUDA would take these tensors, of which some are on the CPU and some are not."""
+    if name in NO_CPU_SCALARS or (place_of(tensors[0]) == "cpu" and (writes or name in INDEXING)):
+        return False
+    indices = {id(index) for index in args[1]} if name in INDEXING else set()
+    return all(t.dim() == 0 or id(t) in indices for t in tensors if place_of(t) == "cpu")
+
+
+def place_of_result(operation, args, kwargs):
+    """Where the result goes, after raising or waiting if CUDA would."""
+    name, _, writes = traits(operation)
+    tensors = list(tensors_in(*args, *kwargs.values()))
+    places = [place_of(tensor) for tensor in tensors]
+    mixed = "cuda" in places and "cpu" in places
+    if name == "copy_":
+        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
+        if mixed and not non_blocking:
+            wait()
+        return places[0] or places[1]
+    if mixed and not may_mix(name, writes, args, tensors):
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {name}"
+        )
+    if "cuda" not in places:
+        return "cpu" if "cpu" in places else None
+    if needs_wait(name, args, kwargs):
+        wait()
+    return "cuda"
+
+
+class Watcher(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        name, random, _ = traits(operation)
+        if operation.is_view or name == "set_":  # the storage has its label already
+            return operation(*args, **kwargs)
+        place = state.destination or place_of_result(operation, args, kwargs)
+        result = draw(operation, args, kwargs, place) if random else operation(*args, **kwargs)
+        return label(result, place)
+
+
+def install():
+    run = threading.Thread.run
+
+    def run_watched(thread):
+        with Watcher():  # a mode holds in one thread only
+            run(thread)
+
+    threading.Thread.run = run_watched
+    Watcher().__enter__()
