@@ -6,7 +6,7 @@ from tests.processes import ENVIRONMENT, ROOT
 
 LAYERS = [
     {"errors"},
-    {"devices", "files", "formats", "precision"},
+    {"devices", "files", "formats", "precision", "transfers"},
     {"kernels"},
     {"data", "transformer", "loss", "optim", "parallel"},
     {"translation"},

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tests.toy import gradients, tiny_model
+from tests.waits import counting_waits
 from trainstep.data import Batch, copy_corpus, in_groups
 from trainstep.errors import TrainstepError
 from trainstep.parallel import launch, rank
@@ -89,16 +90,37 @@ def test_mixed_precision_gives_nearly_the_float32_gradient(precision, device):
     assert 0 < (results[0] - results[1]).norm() < 0.05 * results[0].norm()
 
 
-def test_a_float16_overflow_skips_the_step_and_lowers_the_scale():
-    learner = Learner(tiny_model(), replace(RECIPE, precision="float16"))
-    learner.scaler, before = torch.GradScaler("cpu", 2.0**40), weights_of(learner.model)
+@pytest.mark.cuda
+@pytest.mark.parametrize("micro_batches", [1, 3])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_an_update_waits_for_the_gpu_once(precision, micro_batches):
+    learner = Learner(tiny_model(dropout=0.1).cuda(), replace(RECIPE, precision=precision))
+    batches = [batch_of(rows) for rows in np.array_split(range(20), micro_batches)]
+    learner.update(batches)  # loads the kernels and makes the optimizer's state
+    with counting_waits() as waits:
+        learner.update(batches)
+    assert len(waits) == 1, waits
+
+
+def test_a_target_outside_the_vocabulary_is_refused_before_any_weight_moves(device):
+    learner, bad = Learner(tiny_model().to(device), RECIPE), batch_of([0, 1])
+    before = weights_of(learner.model)
+    bad.target[0, -1] = 14  # the last column never reaches the embedding
+    with pytest.raises(IndexError, match="target 14 is outside"):
+        learner.update([batch_of([2, 3]), bad])
+    assert_close(weights_of(learner.model), before, rtol=0, atol=0)
+
+
+def test_a_float16_overflow_skips_the_step_and_lowers_the_scale(device):
+    learner = Learner(tiny_model().to(device), replace(RECIPE, precision="float16"))
+    learner.scaler, before = torch.GradScaler(device.type, 2.0**40), weights_of(learner.model)
     learner.update([batch_of([0, 1])])
     assert_close(weights_of(learner.model), before, rtol=0, atol=0)
     assert learner.scaler.get_scale() == 2.0**39
 
 
-def test_a_non_finite_gradient_is_refused_before_any_weight_moves():
-    learner = Learner(tiny_model(), RECIPE)
+def test_a_non_finite_gradient_is_refused_before_any_weight_moves(device):
+    learner = Learner(tiny_model().to(device), RECIPE)
     before = weights_of(learner.model)
     learner.model.decoder_norm.bias.register_hook(lambda grad: grad * torch.nan)
     with pytest.raises(TrainstepError, match="diverged at step 1"):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainstep.data.corpus import Corpus
 from trainstep.data.tokenizer import PAD_ID, START_ID
+from trainstep.transfers import upload
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Batch:
         return cls(corpus.source.padded(rows), corpus.target.padded(rows))
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(self.source.to(device), self.target.to(device))
+        return Batch(upload(self.source, device), upload(self.target, device))
 
     def share(self, rank: int, ranks: int) -> "Batch":
         """One rank's sentences, which may be none."""

@@ -5,6 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from trainstep.transfers import upload
+
 Reduction = Literal["mean", "sum", "none"]
 
 
@@ -41,8 +43,13 @@ def check_chunk_size(chunk_size: int | None) -> None:
         raise ValueError(f"chunk_size must be at least 1, got {chunk_size}")
 
 
-def counted_classes(target: Tensor, vocab_size: int, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """The targets in a row, with class 0 in place of the ignored ones; and which ones count."""
+def counted_classes(
+    target: Tensor, vocab_size: int, ignore_index: int, device: torch.device | None = None
+) -> tuple[Tensor, Tensor]:
+    """The targets in a row, with class 0 in place of the ignored ones; and which ones count.
+
+    Targets are checked where they are, which on a GPU costs a wait, and then go to ``device``.
+    """
     classes = target.reshape(-1).long()
     counted = classes != ignore_index
     classes = torch.where(counted, classes, 0)
@@ -52,7 +59,8 @@ def counted_classes(target: Tensor, vocab_size: int, ignore_index: int) -> tuple
             f"target {int(classes[outside][0])} is outside the vocabulary of {vocab_size} "
             f"and is not ignore_index ({ignore_index})"
         )
-    return classes, counted
+    device = device or target.device
+    return upload(classes, device), upload(counted, device)
 
 
 def compute_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:

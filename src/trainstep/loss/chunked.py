@@ -185,7 +185,8 @@ def chunked_cross_entropy(
     Args:
         hidden: (..., width), with any leading shape.
         weight: (vocabulary, width), as in ``nn.Linear``.
-        target: Class indices, with the leading shape of ``hidden``.
+        target: Class indices, with the leading shape of ``hidden``. They may stay on the CPU,
+            where checking them does not wait for the GPU.
         bias: (vocabulary,), or ``None``.
         label_smoothing: The share of the target spread evenly over all classes.
         ignore_index: A target with this value adds nothing to the loss or its gradients.
@@ -204,10 +205,10 @@ def chunked_cross_entropy(
         raise ValueError(
             f"this loss's backend must be 'auto', 'torch' or 'triton', got {backend!r}"
         )
+    classes, counted = counted_classes(target, len(weight), ignore_index, hidden.device)
     # On a CPU the matrix products take nearly all the time, so there is no kernel for it.
     plain = backend == "auto" and not hidden.is_cuda
-    score = scorer(None if plain else choose_backend(backend, [hidden, weight, target]))
-    classes, counted = counted_classes(target, len(weight), ignore_index)
+    score = scorer(None if plain else choose_backend(backend, [hidden, weight, classes]))
 
     dtype, summed = compute_dtype(hidden, weight, bias), reduction != "none"
     # float16 must wait for the loss scale, which arrives with the upstream gradient.

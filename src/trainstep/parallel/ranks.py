@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainstep.errors import TrainstepError
+from trainstep.transfers import upload
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ def global_sum(value: Tensor | int) -> Tensor:
     """The sum of ``value`` over all ranks, outside autograd. Every rank must call it."""
     total = torch.as_tensor(value).detach().clone()
     if world_size() > 1:
-        total = total.to(rank_device())
+        total = upload(total, rank_device())
         dist.all_reduce(total)
     return total
 

@@ -11,6 +11,7 @@ from trainstep.devices import autocast, pick_precision
 from trainstep.errors import TrainstepError
 from trainstep.loss import chunked_cross_entropy
 from trainstep.parallel.ranks import data_parallel, global_sum, gradient_sync, world_size
+from trainstep.transfers import read_numbers
 from trainstep.transformer import Transformer
 from trainstep.translation.recipe import Recipe
 from trainstep.translation.schedule import rate_factor
@@ -24,11 +25,11 @@ class SummedLoss(nn.Module):
         self.model, self.label_smoothing = model, label_smoothing
 
     def forward(self, batch: Batch) -> Tensor:
-        batch = batch.to(self.model.device)
+        moved = batch.to(self.model.device)
         return chunked_cross_entropy(
-            self.model(batch.source, batch.decoder_input),
+            self.model(moved.source, moved.decoder_input),
             self.model.output.weight,
-            batch.target,
+            batch.target,  # on the CPU, the loss can check it without waiting for a GPU
             label_smoothing=self.label_smoothing,
             ignore_index=self.model.config.pad_id,
             reduction="sum",
@@ -74,18 +75,20 @@ class Learner:
 
         self.model.train()
         self.optimizer.zero_grad()
-        tokens = int(global_sum(sum(batch.tokens for batch in batches)))
+        tokens = global_sum(sum(batch.tokens for batch in batches))
         losses = []
         for number, batch in enumerate(batches, start=1):
             with gradient_sync(self.summed_loss, enabled=number == len(batches)):
                 with autocast(self.model.device, self.dtype):
-                    loss = self.summed_loss(batch) / max(tokens, 1)
+                    loss = self.summed_loss(batch) / tokens.clamp(min=1)
                 self.scaler.scale(loss * world_size()).backward()  # DDP divides by the ranks
             losses.append(loss.detach())
 
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip_norm)
-        report = Update(float(global_sum(torch.stack(losses).sum())), tokens, float(norm), lr)
+        total = global_sum(torch.stack(losses).sum())
+        mean_loss, count, grad_norm = read_numbers(total, tokens, norm)  # the one wait for a GPU
+        report = Update(mean_loss, int(count), grad_norm, lr)
         self.refuse_divergence(report)
         self.scaler.step(self.optimizer)
         self.scaler.update()
