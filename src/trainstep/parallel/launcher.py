@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainstep.parallel.loopback import loopback_settings
+
 T = TypeVar("T")
 GRACE_SECONDS = 0.3  # for a killed rank's exit to be seen, before we judge who failed first
 
@@ -57,8 +59,7 @@ def run_rank(
     threading.Thread(target=exit_with_parent, daemon=True).start()
     os.environ.clear()  # the fork server has the environment of the first launch
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(loopback_settings())
     torch.set_num_threads(1)
     try:
         if backend == "nccl":
