@@ -3,10 +3,12 @@
 import os
 import re
 import shutil
+import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import ModuleType
 from urllib.parse import unquote, urldefrag
 
 import pytest
@@ -151,3 +153,37 @@ def test_markup_in_a_figures_text_stays_text(page):
     assert page.evaluate("window.ran") is None
     assert page.locator("img").get_attribute("alt") == hostile
     assert page.locator(".book-chart").evaluate("e => JSON.parse(e.dataset.spec)") == [hostile]
+
+
+def test_a_slider_works_in_colabs_html_and_markup_stays_text(browser, monkeypatch):
+    import altair as alt
+    import vl_convert
+
+    from trainstep.notebook import figures
+
+    hostile, shown = "</script><script>window.ran = true</script><!--", []
+    height = alt.param(value=1, bind=alt.binding_range(min=1, max=9, name=hostile))
+    chart = alt.Chart(alt.Data(values=[{"name": hostile}])).mark_bar().add_params(height)
+    chart = chart.transform_calculate(y=height.name).encode(x="name:N", y="y:Q")
+    monkeypatch.setitem(sys.modules, "google.colab", ModuleType("google.colab"))
+    monkeypatch.setattr(figures, "display", lambda bundle, raw: shown.append(bundle))
+    figures.show_chart(chart, alt=hostile, caption="A bar.")
+
+    # One local bundle stands for the three scripts that Colab's reader would fetch.
+    bundle = vl_convert.javascript_bundle(vl_version=figures.VEGA_LITE_VERSION)
+
+    def serve(route):
+        body = f"(function () {{\n{bundle}\n}})();" if "/vega-embed@" in route.request.url else ""
+        route.fulfill(body=body, content_type="text/javascript; charset=utf-8")
+
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.route("**/*", serve)
+        page.set_content(shown[0]["text/html"])
+        bar = page.locator(".role-mark path")
+        expect(bar).to_have_attribute("aria-label", re.compile("y: 1$"), timeout=30_000)
+        page.locator("input[type=range]").press("End")
+        expect(bar).to_have_attribute("aria-label", re.compile("y: 9$"), timeout=30_000)
+        assert page.locator("svg.marks").bounding_box()["width"] > 500
+        assert page.locator(".vega-bind-name").text_content() == hostile
+        assert page.evaluate("window.ran") is None

@@ -1,3 +1,6 @@
+import sys
+from types import ModuleType
+
 import pytest
 
 pytest.importorskip("ipywidgets", reason="needs the book extra")
@@ -47,7 +50,22 @@ def test_markup_in_a_table_stays_text(shown):
     assert "<td>&lt;script&gt;alert(1)&lt;/script&gt; | *a* [b](c) $x$ next</td>" in page
 
 
-def test_a_widget_redraws_when_its_control_moves(shown):
+@pytest.fixture(params=[False, True], ids=["jupyter", "colab"])
+def colab(request, monkeypatch):
+    if request.param:
+        monkeypatch.setitem(sys.modules, "google.colab", ModuleType("google.colab"))
+    return request.param
+
+
+def test_a_chart_is_html_in_colab_only(shown, colab):
+    altair = pytest.importorskip("altair", reason="needs the book extra")
+    pytest.importorskip("vl_convert", reason="needs the book extra")
+    nb.show_chart(altair.Chart().mark_point(), alt="a point", caption="A point.")
+    rich = {"text/html"} if colab else {figures.CHART_TYPE, "image/png"}
+    assert set(shown[0]) == rich | {"text/plain"}
+
+
+def test_a_widget_redraws_when_its_control_moves(shown, colab):
     def draw(slope):
         figure, axes = nb.canvas()
         axes.plot([0, slope])
@@ -62,6 +80,7 @@ def test_a_widget_redraws_when_its_control_moves(shown):
     assert before.startswith(b"\x89PNG")
     assert bytes(image.value) != before
     assert shown[0]["text/plain"] == "a line"
+    assert ("image/png" in shown[0]) != colab
 
 
 def test_check_tells_right_from_wrong_and_from_no_answer(capsys):

@@ -1,7 +1,7 @@
 """Figures, charts and widgets that work in Jupyter and on a page with no kernel.
 
 Each is one output holding a PNG and its alt text, followed by a caption. The site's extension
-relies on that shape.
+relies on that shape. In Colab a chart or widget has no PNG, so that none is shown in its place.
 """
 
 import base64
@@ -14,6 +14,7 @@ import ipywidgets
 from IPython.display import display
 from matplotlib.figure import Figure
 
+from trainstep.notebook.colab import chart_html, in_colab
 from trainstep.notebook.style import CHART_CONFIG
 
 CHART_TYPE = "application/vnd.vegalite.v5+json"  # JupyterLab ignores the v6 type
@@ -62,12 +63,15 @@ def show_figure(figure: Figure, *, alt: str, caption: str) -> None:
 def show_chart(chart: Any, *, alt: str, caption: str, height: int = 260) -> None:
     """Display a single or layered Altair chart, fitted to the page's width."""
     spec = chart.to_dict() | {"height": height, "config": CHART_CONFIG, "description": alt}
-    png = png_of_chart(spec | {"width": 560})
+    fixed = spec | {"width": 560}
+    if in_colab():
+        publish(None, alt, caption, {"text/html": chart_html(fixed)})
+        return
     fitted = {
         "width": "container",
         "autosize": {"type": "fit-x", "contains": "padding", "resize": True},
     }
-    publish(png, alt, caption, {CHART_TYPE: spec | fitted})
+    publish(png_of_chart(fixed), alt, caption, {CHART_TYPE: spec | fitted})
 
 
 def show_widget(
@@ -86,6 +90,9 @@ def show_widget(
         control.observe(lambda change: setattr(image, "value", render()), "value")
     box = ipywidgets.VBox([*controls.values(), image])
     view = {"version_major": 2, "version_minor": 0, "model_id": box.model_id}
+    if in_colab():
+        publish(None, alt, caption, {WIDGET_TYPE: view})
+        return
     caption += " Run this cell in Jupyter to get its controls."
     publish(first, alt, caption, {WIDGET_TYPE: view})
 
