@@ -14,7 +14,7 @@ import os
 NAME = "STAND-IN: not a GPU, and its figures mean nothing"
 
 
-def install(*, interpret_kernels):
+def install():
     """Give this process one CUDA device, for good. Call it before importing Triton."""
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     import torch._dynamo  # It inspects PyTorch as it loads, so it must come first.
@@ -22,6 +22,5 @@ def install(*, interpret_kernels):
     from tests.stand_in import factories, kernels, operations, runtime, tensors
 
     torch.set_num_threads(1)  # rehearsals run side by side, and idle threads would spin
-    for part in (tensors, factories, runtime, operations):
+    for part in (tensors, factories, runtime, operations, kernels):
         part.install()
-    kernels.install(interpret_kernels)

@@ -5,7 +5,7 @@ import runpy
 import sys
 import warnings
 
-from tests.stand_in import install
+from tests.stand_in import install, kernels
 
 if __name__ == "__main__":
     if len(sys.argv) < 2:
@@ -13,6 +13,7 @@ if __name__ == "__main__":
     os.environ.pop("TRAINSTEP_FULL", None)  # it would make the chapters record whole runs
     # Falling back to the plain code would hide the very fault that we rehearse to find.
     warnings.filterwarnings("error", "trainstep's .* kernels are unavailable")
-    install(interpret_kernels=False)
+    install()
+    kernels.interpreting = False
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,6 +1,7 @@
 """The Triton kernels on the stand-in: their real source in the interpreter, or fast substitutes."""
 
 import sys
+from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -8,28 +9,39 @@ import numpy as np
 
 from tests.stand_in.placement import label, place_of, tensors_in, unseen
 
-# Each function that launches kernels, and one with the same signature for the CPU.
-SUBSTITUTES = {
-    "kernels.gpu.adam:adam_step_": "kernels.cpu.adam:adam_step_",
-    "kernels.gpu.lars:lars_step_": "kernels.cpu.lars:lars_step_",
-    "kernels.gpu.softmax:score_chunk_": "loss.chunked:score_chunk_",
-}
+interpreting = True  # too slow for training, so whoever trains turns it off
 
 
-def find(path):
-    module, name = path.split(":")
-    return getattr(import_module(f"trainstep.{module}"), name)
+def substitutes():
+    """Each function that launches kernels, and plain code that has the same signature."""
+    from trainstep.kernels import cpu, gpu
+    from trainstep.loss import chunked
+
+    return {
+        gpu.adam.adam_step_: cpu.adam.adam_step_,
+        gpu.lars.lars_step_: cpu.lars.lars_step_,
+        gpu.softmax.score_chunk_: chunked.score_chunk_,
+    }
 
 
-def on_device_memory(function):
+def as_kernel(function):
     """``function`` as a kernel: it takes the device's tensors only, and its results stay there."""
 
+    @wraps(function)
     def run(*arguments, **named):
         for tensor in tensors_in(*arguments, *named.values()):
             if place_of(tensor) == "cpu" and not tensor.is_pinned():
                 raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         with unseen(), np.errstate(all="ignore"):
             return label(function(*arguments, **named), "cuda")
+
+    return run
+
+
+def switchable(original, substitute):
+    @wraps(original)
+    def run(*arguments, **named):
+        return (original if interpreting else substitute)(*arguments, **named)
 
     return run
 
@@ -42,11 +54,11 @@ def replace_everywhere(original, replacement):
                 setattr(module, name, replacement)
 
 
-def install(interpret):
+def install():
     if not find_spec("triton"):
         return  # the library then uses its plain code, as on a real GPU
-    launch = "kernels.gpu.launching:launch"
-    replacements = {launch: launch} if interpret else SUBSTITUTES
-    for original, replacement in replacements.items():
-        replace_everywhere(find(original), on_device_memory(find(replacement)))
-    import_module("trainstep.kernels.gpu").DEVICES = ("cuda",)  # the interpreter takes any tensor
+    gpu = import_module("trainstep.kernels.gpu")
+    gpu.DEVICES = ("cuda",)  # the interpreter would take any tensor
+    replace_everywhere(gpu.launching.launch, as_kernel(gpu.launching.launch))
+    for original, substitute in substitutes().items():
+        replace_everywhere(original, switchable(original, as_kernel(substitute)))

@@ -2,11 +2,14 @@
 
 import pytest
 
-from tests.stand_in import NAME, install
+from tests.stand_in import NAME, install, kernels
+
+# These train whole models, so they get the kernels' fast substitutes.
+TRAINING = ("tests/experiments/", "tests/translation/test_trainer.py")
 
 
 def pytest_configure():
-    install(interpret_kernels=True)
+    install()
 
 
 def pytest_report_header():
@@ -14,6 +17,7 @@ def pytest_report_header():
 
 
 def pytest_runtest_setup(item):
+    kernels.interpreting = not item.nodeid.startswith(TRAINING)
     marker = item.get_closest_marker("real_gpu")
     if marker and item.get_closest_marker("cuda"):  # a test's CPU variant needs no GPU
         reason = marker.args[0] if marker.args else marker.kwargs.get("reason", "it is so marked")
