@@ -39,14 +39,36 @@ def test_patterns_name_modules_or_parameters_and_the_first_wins():
     assert [rates[name] for name in ("1.weight", "1.bias", "10.weight", "10.bias")] == [1, 1, 2, 6]
 
 
-def test_a_tied_weight_is_found_by_either_name_and_counted_once():
+@pytest.mark.parametrize(
+    ("pattern", "other"), [("output", "embed.table.weight"), ("emb*", "output.weight")]
+)
+def test_a_tied_weight_is_found_by_either_name_with_a_warning(pattern, other):
     model = tiny_model()
-    assert (
-        option_by_name(model, layerwise_groups(model, 1.0, {"output": 5}))["embed.table.weight"]
-        == 5
-    )
+    with pytest.warns(UserWarning, match=f"also reaches {other}") as caught:
+        groups = layerwise_groups(model, 1.0, {pattern: 5})
+    assert [warning.filename for warning in caught] == [__file__]
+    assert option_by_name(model, groups)["embed.table.weight"] == 5
+
+
+def test_two_factors_for_a_tied_weight_are_refused_or_warned_of():
     with pytest.raises(ValueError, match="'output' matches only"):
-        layerwise_groups(model, 1.0, {"embed": 2, "output": 5})
+        layerwise_groups(tiny_model(), 1.0, {"embed": 2, "output": 5})
+    with pytest.warns(UserWarning, match="'embed' also reaches output.weight"):
+        layerwise_groups(tiny_model(), 1.0, {"embed": 2, "*": 5})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("factors", [{"embed": 5, "output": 5}, {"*.weight": 5}])
+def test_a_factor_on_every_name_of_a_tied_weight_gives_no_warning(factors):
+    model = tiny_model()
+    assert option_by_name(model, layerwise_groups(model, 1.0, factors))["embed.table.weight"] == 5
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_frozen_tied_weight_gives_no_warning():
+    model = tiny_model()
+    model.embed.requires_grad_(False)
+    assert [group["lr"] for group in layerwise_groups(model, 1.0, {"output": 5})] == [1]
 
 
 def test_depth_decay_finds_nested_stacks_and_skips_what_has_no_weights():
@@ -101,7 +123,10 @@ def test_group_rates_keep_their_ratio_under_a_scheduler_and_a_resume():
     [
         ({"factors": {"encodr": 1}}, "'encodr' matches no parameter"),
         ({"factors": {"encoder": -1}}, "factor of 'encoder'"),
-        ({"depth_decay": 0}, "depth_decay"),
+        ({"factors": {"encoder": "2"}}, "factor of 'encoder' must be finite and at least 0"),
+        ({"factors": {"encoder": 2, "encoder.0": 2}}, "'encoder.0' matches only"),
+        ({"depth_decay": 0}, "depth_decay must be finite and above 0, got 0"),
+        ({"depth_decay": float("nan")}, "depth_decay"),
         ({"depth_decay": 0.5, "layers": ["nothing"]}, "'nothing' matches no"),
         ({"layers": ["encoder"]}, "without depth_decay"),
     ],

@@ -1,13 +1,14 @@
 """Parameter groups with their own learning rates, from name patterns or a decay by depth."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 
-from trainstep.optim.options import NOT_NEGATIVE, POSITIVE, check_options
+from trainstep.optim.depths import guessed_places, listed_places
 
 Names = dict[Tensor, list[str]]  # a tied weight has several
 
@@ -19,15 +20,15 @@ def names_of(model: nn.Module) -> Names:
     return names
 
 
+def matches(aliases: Sequence[str], pattern: str) -> bool:
+    return any(fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*") for n in aliases)
+
+
 def claim(names: Names, patterns: Sequence[str]) -> dict[Tensor, str]:
     """Give each parameter to the first pattern that matches one of its names or their modules."""
     owners: dict[Tensor, str] = {}
     for pattern in patterns:
-        matched = [
-            parameter
-            for parameter, aliases in names.items()
-            if any(fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*") for n in aliases)
-        ]
+        matched = [parameter for parameter, aliases in names.items() if matches(aliases, pattern)]
         if not matched:
             examples = ", ".join(aliases[0] for aliases in list(names.values())[:3])
             raise ValueError(f"{pattern!r} matches no parameter; names look like {examples}")
@@ -37,31 +38,59 @@ def claim(names: Names, patterns: Sequence[str]) -> dict[Tensor, str]:
     return owners
 
 
-def holds(module: nn.Module, kinds: tuple[type, ...]) -> bool:
-    inner = module.modules()
-    return any(isinstance(m, kinds) and not isinstance(m, ParametrizationList) for m in inner)
+def first_match(aliases: Sequence[str], patterns: Iterable[str]) -> str:
+    """The first pattern that matches one of these names, or "" if none does."""
+    return next((pattern for pattern in patterns if matches(aliases, pattern)), "")
 
 
-def find_layers(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """Names of the module's own parameters, and then of its layers in order of definition."""
-    yield from (prefix + name for name, _ in module.named_parameters(recurse=False))
-    # An entry of a ModuleList is one layer. So is an entry of a Sequential, unless it holds a list.
-    stacks: tuple[type, ...] = (nn.ModuleList, nn.Sequential)
-    if isinstance(module, stacks):
-        stacks = () if isinstance(module, nn.ModuleList) else (nn.ModuleList,)
-    for name, child in module.named_children():
-        if holds(child, stacks):
-            yield from find_layers(child, f"{prefix}{name}.")
-        else:
-            yield prefix + name
+def claim_factors(names: Names, factors: Mapping[str, float]) -> dict[Tensor, str]:
+    """Like ``claim``, but a tied weight may be given the same factor under each of its names."""
+    patterns: list[str] = []
+    for pattern, factor in factors.items():
+        matched = [aliases for aliases in names.values() if matches(aliases, pattern)]
+        confirms = all(
+            len(a) > 1 and factors.get(first_match(a, patterns)) == factor for a in matched
+        )
+        if not (matched and confirms):
+            patterns.append(pattern)
+    return claim(names, patterns)
 
 
-def own_layers(model: nn.Module, names: Names) -> list[str]:
-    """The layers that bring a parameter of their own, so that a tied weight counts once."""
-    first_names = [f"{aliases[0]}." for aliases in names.values()]
-    return [
-        layer for layer in find_layers(model) if any(n.startswith(f"{layer}.") for n in first_names)
-    ]
+def warn_of_ties(names: Names, factors: Mapping[str, float]) -> None:
+    """Whoever gives a head a factor may not know that the embedding is the same tensor."""
+    for parameter, aliases in names.items():
+        used = factors.get(first_match(aliases, factors), 1)
+        dragged = [n for n in aliases if factors.get(first_match([n], factors), 1) != used]
+        if dragged and parameter.requires_grad:
+            warnings.warn(
+                f"the factor of {first_match(aliases, factors)!r} also reaches {dragged[0]}, "
+                "which is the same tied weight: if you mean that, give every name that factor",
+                stacklevel=3,
+            )
+
+
+def decays_by_depth(
+    model: nn.Module, names: Names, depth_decay: float, layers: Sequence[str] | None
+) -> dict[Tensor, tuple[str, float]]:
+    """Each decayed parameter's layer, and that layer's share of the rate."""
+    if isinstance(layers, str):
+        raise TypeError("layers must be a list of patterns, not one string")
+    if layers is None:
+        places = guessed_places(model)
+        count = len({place.depth for place in places.values()})
+    else:
+        places, count = listed_places(model, layers, claim(names, layers))
+    return {p: (layer, depth_decay ** (count - 1 - depth)) for p, (layer, depth) in places.items()}
+
+
+def check_number(name: str, value: Any, *, may_be_zero: bool) -> None:
+    try:
+        valid = bool(0 <= value < math.inf and (may_be_zero or value > 0))  # False for NaN
+    except (TypeError, ValueError):
+        valid = False
+    if not valid:
+        bound = "at least 0" if may_be_zero else "above 0"
+        raise ValueError(f"{name} must be finite and {bound}, got {value!r}")
 
 
 def is_bias_or_norm(model: nn.Module, name: str, parameter: Tensor) -> bool:
@@ -82,6 +111,13 @@ def layerwise_groups(
 
     A pattern is a parameter's or module's name, with ``*`` and ``?`` as in the shell. The first
     that matches wins, for a tied weight under any of its names. One that wins nothing is refused.
+    A factor that reaches a tied weight by only some of its names gives a warning; to say that you
+    mean it, give the same factor to all of them.
+
+    By default, the layers for ``depth_decay`` are each entry of a ``ModuleList`` or ``Sequential``
+    and each module beside one, in the order of definition. Frozen layers do not count. All
+    embeddings share the lowest depth, a norm shares its neighbour's, and a bare parameter that of
+    its module's first layer. The model is not run, so check the groups' names and rates.
 
     Args:
         model: The module whose parameters to group.
@@ -90,9 +126,8 @@ def layerwise_groups(
         depth_decay: The last layer has the factor 1, and each earlier one this times the next's.
             It multiplies with ``factors``.
         layers: Patterns for ``depth_decay``, from input to output; other parameters are not
-            decayed. By default: each entry of a ``ModuleList`` or ``Sequential``, and each module
-            beside one, in the order of definition; a module's own parameters come before its
-            submodules. Check the groups' names.
+            decayed. A plain name is one depth. One with ``*`` or ``?``, such as ``"blocks.*"``,
+            gives a depth to each layer that it reaches.
         exempt_biases_and_norms: Put vectors, scalars and layer norms in groups of their own, with
             ``weight_decay=0`` and, for :class:`LARS`, ``adapt=False``.
 
@@ -101,31 +136,28 @@ def layerwise_groups(
     [('0', 0.05), ('2', 0.1)]
     """
     factors, names = factors or {}, names_of(model)
-    numbers = {"lr": lr} | {f"the factor of {key!r}": value for key, value in factors.items()}
-    check_options(numbers, dict.fromkeys(numbers, NOT_NEGATIVE))
-    depths: dict[str, float] = {}
+    check_number("lr", lr, may_be_zero=True)
+    for pattern, factor in factors.items():
+        check_number(f"the factor of {pattern!r}", factor, may_be_zero=True)
+    decays = {}
     if depth_decay is not None:
-        check_options({"depth_decay": depth_decay}, {"depth_decay": POSITIVE})
-        if isinstance(layers, str):
-            raise TypeError("layers must be a list of patterns, not one string")
-        layers = own_layers(model, names) if layers is None else layers
-        depths = {layer: depth_decay ** (len(layers) - i) for i, layer in enumerate(layers, 1)}
+        check_number("depth_decay", depth_decay, may_be_zero=False)
+        decays = decays_by_depth(model, names, depth_decay, layers)
     elif layers is not None:
         raise ValueError("layers has no effect without depth_decay")
-    layer_of, pattern_of = claim(names, layers or []), claim(names, list(factors))
+    pattern_of = claim_factors(names, factors)
+    warn_of_ties(names, factors)
 
-    groups: dict[tuple[str, str, bool], dict[str, Any]] = {}
+    groups: dict[tuple[str, float, str, bool], dict[str, Any]] = {}
     for parameter, (name, *_) in names.items():
         if not parameter.requires_grad:
             continue
-        layer, pattern = layer_of.get(parameter, ""), pattern_of.get(parameter, "")
+        layer, decay = decays.get(parameter, ("", 1))
+        pattern = pattern_of.get(parameter, "")
         exempt = exempt_biases_and_norms and is_bias_or_norm(model, name, parameter)
-        label = (", ".join(filter(None, (layer, pattern))) or "others") + " (exempt)" * exempt
-        new = {
-            "name": label,
-            "params": [],
-            "lr": lr * depths.get(layer, 1) * factors.get(pattern, 1),
-        }
-        new |= {"weight_decay": 0.0, "adapt": False} if exempt else {}
-        groups.setdefault((layer, pattern, exempt), new)["params"].append(parameter)
+        label = ", ".join(filter(None, (layer, pattern))) or "others"
+        new = {"name": label, "params": [], "lr": lr * decay * factors.get(pattern, 1)}
+        if exempt:
+            new |= {"name": f"{label} (exempt)", "weight_decay": 0.0, "adapt": False}
+        groups.setdefault((layer, decay, pattern, exempt), new)["params"].append(parameter)
     return list(groups.values())
