@@ -10,6 +10,7 @@ from trainstep.optim import RowwiseAdam, SparseAdam
 
 GUIDE = (ROOT / "book" / "guide.md").read_text(encoding="utf-8")
 RECIPES = dict(re.findall(r"^## ([^\n]+)\n.*?```python\n(.*?)```", GUIDE, re.M | re.S))
+del RECIPES["Lightning or Accelerate runs my loop"]  # whole programs: see test_guide_trainers.py
 
 
 @pytest.mark.parametrize("symptom", RECIPES)
@@ -33,6 +34,34 @@ def test_the_lines_to_paste_lower_a_loss(symptom):
         torch.testing.assert_close(pasted, [scale * grad for grad in plain])
     names.get("optimizer", torch.optim.SGD(model.parameters(), lr=0.01)).step()
     assert loss() < before
+
+
+def test_the_clipping_recipe_does_on_a_sparse_table_what_pytorch_does_on_a_dense_one():
+    model = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 5))
+    nn.init.normal_(model[1].weight, std=5)
+    inputs, target = torch.randint(9, (2, 6)), torch.randint(5, (2, 6))
+    names = {"torch": torch, "model": model, "inputs": inputs, "target": target}
+    exec(RECIPES["Clipping refuses a sparse gradient"], names)
+    clipped = [p.grad.to_dense() for p in model.parameters()]
+    with pytest.raises(NotImplementedError):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    model.zero_grad()
+    model[0].sparse = False
+    nn.functional.cross_entropy(model(inputs).mT, target).backward()
+    torch.testing.assert_close(names["norm"], nn.utils.clip_grad_norm_(model.parameters(), 1.0))
+    torch.testing.assert_close(clipped, [p.grad for p in model.parameters()])
+    assert names["norm"] > 1
+
+
+def test_the_line_that_copies_a_gradient_lets_two_added_tables_be_unscaled():
+    tables, ids = nn.ModuleList(nn.Embedding(3, 2, sparse=True) for _ in range(2)), torch.arange(2)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    scaler.scale((3 * (tables[0](ids) + tables[1](ids))).sum()).backward()
+    for table in tables:
+        exec(re.search(r"`(table.weight.grad = .*?)`", GUIDE)[1], {"table": table})
+    scaler.unscale_(RowwiseAdam(tables.parameters()))
+    assert [table.weight.grad.to_dense().max() for table in tables] == [3, 3]
 
 
 @pytest.mark.parametrize("kind", [SparseAdam, RowwiseAdam])
