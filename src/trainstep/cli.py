@@ -86,9 +86,14 @@ def read_pairs(options: dict[str, Any], prefix: str = "") -> ParallelText | None
         return read_aligned(source, target, options["encoding"])
     if table and not (source or target):
         delimiter = {"tab": "\t", "\\t": "\t"}.get(options["delimiter"], options["delimiter"])
-        columns = options["source_column"], options["target_column"]
-        header, encoding = options["header"], options["encoding"]
-        return read_table(table, *columns, header=header, delimiter=delimiter, encoding=encoding)
+        return read_table(
+            table,
+            options["source_column"],
+            options["target_column"],
+            header=options["header"],
+            delimiter=delimiter,
+            encoding=options["encoding"],
+        )
     if prefix and not (source or target):
         return None
     flag = "--" + prefix.replace("_", "-")

@@ -95,7 +95,9 @@ class Corpus:
 
     @classmethod
     def from_text(cls, text: ParallelText, tokenizer: Tokenizer) -> Self:
-        return cls(*(Sentences.from_text(side, tokenizer) for side in (text.source, text.target)))
+        source = Sentences.from_text(text.source, tokenizer)
+        target = Sentences.from_text(text.target, tokenizer)
+        return cls(source, target)
 
     def __len__(self) -> int:
         return len(self.source)

@@ -27,7 +27,7 @@ DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 def standardised(splits: Splits) -> Splits:
     """Pixels with mean 0 and variance 1 over the training split."""
     std, mean = torch.std_mean(splits.train.inputs)
-    return Splits(*(Examples((x - mean) / std, y) for x, y in splits))
+    return splits.map(lambda split: Examples((split.inputs - mean) / std, split.targets))
 
 
 def read_idx(filename: str, header_bytes: int) -> Tensor:

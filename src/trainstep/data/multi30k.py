@@ -33,6 +33,9 @@ def load_multi30k(split: Literal["train", "validation", "test"]) -> ParallelText
     """One split, English to German, exactly as published. The test split is that of 2016."""
     if split not in STEMS:
         raise ValueError(f"split must be one of {', '.join(STEMS)}, got {split!r}")
-    files = (MULTI30K.fetch(f"{STEMS[split]}.{language}.gz") for language in ("en", "de"))
-    texts = (gzip.decompress(path.read_bytes()).decode() for path in files)
-    return ParallelText(*(text.removesuffix("\n").split("\n") for text in texts))
+
+    def sentences(language: str) -> list[str]:
+        path = MULTI30K.fetch(f"{STEMS[split]}.{language}.gz")
+        return gzip.decompress(path.read_bytes()).decode().removesuffix("\n").split("\n")
+
+    return ParallelText(source=sentences("en"), target=sentences("de"))

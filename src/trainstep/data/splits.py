@@ -1,6 +1,6 @@
 """Examples held as tensors, and their training, validation and test splits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -32,11 +32,13 @@ class Splits(NamedTuple):
     def at_random(cls, examples: Examples, held_out: float) -> "Splits":
         """Validation and test each get the share ``held_out``; the same rows every time."""
         count = len(examples.targets)
-        order, size = (
-            torch.randperm(count, generator=torch.Generator().manual_seed(0)),
-            int(held_out * count),
-        )
-        return cls(*map(examples.select, order.split([count - 2 * size, size, size])))
+        size = int(held_out * count)
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        train, validation, test = order.split([count - 2 * size, size, size])
+        return cls(examples.select(train), examples.select(validation), examples.select(test))
+
+    def map(self, change: Callable[[Examples], Examples]) -> "Splits":
+        return Splits(change(self.train), change(self.validation), change(self.test))
 
     def to(self, device: torch.device) -> "Splits":
-        return Splits(*(Examples(x.to(device), y.to(device)) for x, y in self))
+        return self.map(lambda split: Examples(split.inputs.to(device), split.targets.to(device)))

@@ -114,4 +114,5 @@ def read_table(
                 f"{path}, line {row.line} has {len(row.cells)} cells where the table has {width}: "
                 "put double quotes around a sentence that holds the delimiter"
             )
-    return ParallelText(*([cell(row, index) for row in body] for index in indices))
+    sources, targets = ([cell(row, index) for row in body] for index in indices)
+    return ParallelText(sources, targets)

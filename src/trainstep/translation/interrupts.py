@@ -17,9 +17,10 @@ def deferred_interrupts() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, request_stop) for number in numbers}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous[number] = signal.signal(number, request_stop)
     try:
         yield requested
     finally:
