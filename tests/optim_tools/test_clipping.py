@@ -89,6 +89,7 @@ def test_several_dtypes_share_one_norm(device):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu("PyTorch sorts tensors by device in C++, where all are on the CPU")
 def test_a_table_on_the_cpu_beside_a_body_on_the_gpu():
     parameters = [holding(torch.randn(3, device="cuda")), by_rows([1, 1], torch.randn(2, 3))]
     assert_clips_as_pytorch(parameters, 0.5)

@@ -17,8 +17,9 @@ PACKAGES = {"numba": "trainstep.kernels.cpu", "triton": "trainstep.kernels.gpu"}
 def backend(request):
     """The back end's name. Tensors are made on its device."""
     name, device = request.param
-    with torch.device(device):
-        yield name
+    torch.set_default_device(device if device == "cuda" else None)
+    yield name
+    torch.set_default_device(None)
 
 
 @pytest.fixture(params=["from the package", "by Backend.run"])
