@@ -176,6 +176,9 @@ def run_command(
     names: Annotated[list[str] | None, Argument(help="The runs to repeat.")] = None,
     device: Device = "auto",
     out: Annotated[Path, Option(help="The folder for the results.")] = DEFAULT_OUT,
+    seconds: Annotated[
+        float, Option(help="When gpu-set stops. The same command continues it.", min=0)
+    ] = gpu_set.SECONDS,
 ) -> None:
     """Repeat the book's recorded runs. With no name, list them."""
     if not names:
@@ -188,10 +191,11 @@ def run_command(
             check_name(name)
     for name in names:
         if name == GPU_SET:
-            for path in gpu_set.run_gpu_set(device, out):
+            for path in gpu_set.run_gpu_set(device, out, seconds=seconds):
                 print(path, flush=True)
         else:
-            print(record_path(name, run_experiment(name, device, out)["device"], out))
+            record = run_experiment(name, device, out)
+            print(record_path(name, record["hardware"]["gpu"], out))
 
 
 def explain(error: BaseException) -> tuple[str, int] | None:

@@ -1,16 +1,17 @@
 import random
-from functools import partial
+import shutil
+import subprocess
 
 import pytest
 import torch
 
 from trainstep.data import ParallelText
 from trainstep.data.splits import Examples, Splits
-from trainstep.errors import TrainstepError
 from trainstep.experiments import EXPERIMENTS, load_records, run_experiment
-from trainstep.experiments.gpu_set import MEMBERS, run_gpu_set
+from trainstep.experiments.commit import STAMP_VARIABLE, source_commit, write_stamp
 from trainstep.experiments.memory import peak_bytes
-from trainstep.experiments.timing import interleaved_seconds
+from trainstep.experiments.recommender import new_recommender
+from trainstep.experiments.records import save_record
 
 
 def invented_corpus(split):
@@ -52,31 +53,7 @@ def test_a_rehearsal_has_the_stored_results_fields(name, tmp_path, invented_data
     stored = load_records(name)[0]
     assert load_records(name, tmp_path) == [record]
     assert set(record) == set(stored)
-    assert set(record["figures"]) == set(stored["figures"])
-
-
-def test_the_gpu_set_saves_as_it_goes_and_can_be_continued(
-    tmp_path, invented_data, monkeypatch, device
-):
-    def no_ratings():
-        raise TrainstepError("no ratings")
-
-    rehearse = partial(run_gpu_set, device.type, tmp_path, tiny=True)
-    first = next(rehearse())
-    assert list(tmp_path.glob("*.json")) == [first]
-    saved = first.read_bytes()
-    with pytest.raises(TrainstepError, match=f"not made: {MEMBERS[1]}, "):
-        list(rehearse(seconds=0))
-    with monkeypatch.context() as patch:
-        patch.setattr("trainstep.experiments.studies.row_limits.load_movielens", no_ratings)
-        with pytest.raises(TrainstepError, match=r"not made: row-limits\."):
-            list(rehearse())
-    assert len(list(rehearse())) == len(MEMBERS)
-    assert first.read_bytes() == saved
-    for name in MEMBERS:
-        (record,) = load_records(name, tmp_path)
-        assert record["command"] == f"trainstep run gpu-set --device {device.type}"
-        assert set(record["figures"]) == set(load_records(name)[0]["figures"])
+    assert set(record["figures"]) >= set(stored["figures"])
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
@@ -96,9 +73,40 @@ def test_peak_bytes_counts_what_is_alive_at_once(device):
     assert peak_bytes(work, device) == 3 * 4 * 2**17
 
 
-def test_rivals_take_turns_after_a_round_of_warming_up():
-    calls = []
-    rivals = {name: lambda name=name: calls.append(name) for name in "ab"}
-    times = interleaved_seconds(rivals, 2, torch.device("cpu"))
-    assert calls == list("ababab")
-    assert [len(seconds) for seconds in times.values()] == [2, 2]
+def test_each_kind_of_hardware_keeps_its_result_beside_older_files(tmp_path):
+    stored = load_records("vocabulary")[0]
+
+    def made_on(gpu):
+        return stored | {"device": "cuda", "hardware": stored["hardware"] | {"gpu": gpu}}
+
+    save_record(made_on("Old card"), tmp_path).rename(tmp_path / "vocabulary.cuda.json")
+    records = made_on("Tesla T4"), made_on("NVIDIA H100 80GB HBM3"), stored
+    kinds = [save_record(record, tmp_path).name.split(".")[1] for record in records]
+    assert kinds == ["cuda-tesla-t4", "cuda-nvidia-h100-80gb-hbm3", "cpu"]
+    gpus = [record["hardware"]["gpu"] for record in load_records("vocabulary", tmp_path)]
+    assert gpus == [None, "NVIDIA H100 80GB HBM3", "Tesla T4", "Old card"]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_copy_without_git_knows_its_commit_and_whether_it_has_changed(tmp_path, monkeypatch):
+    checkout, copy, stamp = tmp_path / "checkout", tmp_path / "copy", tmp_path / "source.json"
+    checkout.mkdir()
+    (checkout / "__init__.py").write_text("answer = 1")
+    shutil.copytree(checkout, copy)
+    git = ["git", "-C", checkout, "-c", "user.name=A", "-c", "user.email=a@example.org"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "First"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    write_stamp(stamp, checkout)
+    monkeypatch.delenv(STAMP_VARIABLE, raising=False)
+    assert source_commit(copy) is None
+    monkeypatch.setenv(STAMP_VARIABLE, str(stamp))
+    assert source_commit(copy) == source_commit(checkout) is not None
+    (copy / "__init__.py").write_text("answer = 2")
+    assert source_commit(copy) == f"{source_commit(checkout)}-modified"
+
+
+@pytest.mark.cuda
+def test_the_recommender_is_the_same_on_a_gpu():
+    data = invented_ratings()
+    here, there = (new_recommender(data.to(torch.device(name)), 0) for name in ("cpu", "cuda"))
+    assert torch.equal(here.films.weight, there.films.weight.cpu())

@@ -42,10 +42,9 @@ def rmse(model: Recommender, examples: Examples) -> float:
 
 
 def new_recommender(data: Splits, seed: int, **options: Any) -> Recommender:
-    """On a GPU the rows are four times as long."""
-    device = data.train.inputs.device
+    """On the data's device, with the same weights whichever that is."""
     torch.manual_seed(seed)
-    return Recommender(data, 128 if device.type == "cuda" else 32, **options).to(device)
+    return Recommender(data, **options).to(data.train.inputs.device)
 
 
 def rating_steps(

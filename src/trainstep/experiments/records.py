@@ -3,7 +3,7 @@
 import json
 import os
 import platform
-import subprocess
+import re
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -12,12 +12,23 @@ from typing import Any
 import torch
 
 from trainstep import __version__
+from trainstep.experiments.commit import source_commit
 from trainstep.files import write_atomically
 from trainstep.formats import parse_stamped, stamp
 
 Record = dict[str, Any]
 SHIPPED_RESULTS = Path(__file__).parent / "results"
-PACKAGES = ("numpy", "numba", "triton", "sentencepiece", "sacrebleu", "timm", "fbgemm-gpu-cpu")
+PACKAGES = (
+    "numpy",
+    "numba",
+    "triton",
+    "sentencepiece",
+    "sacrebleu",
+    "timm",
+    "fbgemm-gpu-cpu",
+    "liger-kernel",
+    "cut-cross-entropy",
+)
 
 
 def processor_name() -> str:
@@ -34,24 +45,8 @@ def hardware(device: torch.device) -> dict[str, Any]:
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
-        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "gpu": gpu_name(device),
     }
-
-
-def source_commit() -> str | None:
-    """The commit of this package's checkout, marked if its code has changed; else ``None``."""
-
-    def git(*arguments: str) -> str:
-        package = Path(__file__).parents[1]
-        command = ["git", "-C", str(package), *arguments]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-
-    try:
-        git("ls-files", "--error-unmatch", "__init__.py")  # not an install inside another project
-        changed = git("status", "--porcelain", "--", "*.py")
-        return git("rev-parse", "--short=12", "HEAD") + ("-modified" if changed else "")
-    except (OSError, subprocess.CalledProcessError):
-        return None
 
 
 def provenance(name: str, asked_for: str, device: torch.device) -> Record:
@@ -72,18 +67,31 @@ def provenance(name: str, asked_for: str, device: torch.device) -> Record:
     }
 
 
-def record_path(name: str, device: str, folder: Path) -> Path:
-    return folder / f"{name}.{device}.json"
+def gpu_name(device: torch.device) -> str | None:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
+
+def hardware_kind(gpu: str | None) -> str:
+    """The part of a file's name that keeps one card's results from replacing another's.
+
+    >>> hardware_kind("NVIDIA H100 80GB HBM3"), hardware_kind(None)
+    ('cuda-nvidia-h100-80gb-hbm3', 'cpu')
+    """
+    return "-".join(["cuda", *re.findall("[a-z0-9]+", gpu.lower())]) if gpu else "cpu"
+
+
+def record_path(name: str, gpu: str | None, folder: Path) -> Path:
+    return folder / f"{name}.{hardware_kind(gpu)}.json"
 
 
 def save_record(record: Record, folder: Path) -> Path:
-    path = record_path(record["name"], record["device"], folder)
+    path = record_path(record["name"], record["hardware"]["gpu"], folder)
     write_atomically(path, json.dumps(record, indent=1) + "\n")
     return path
 
 
 def load_records(name: str, folder: Path = SHIPPED_RESULTS) -> list[Record]:
-    """The stored results of a run, one a device, with the CPU's first."""
+    """The stored results of a run, one for each kind of hardware, with the CPU's first."""
     paths = sorted(folder.glob(f"{name}.*.json"))
     return [parse_stamped(path.read_bytes(), "result", path) for path in paths]
 
@@ -95,5 +103,5 @@ def caffe2_outputs() -> dict[str, Any]:
 
 def describe_hardware(record: Record) -> str:
     machine = record["hardware"]
-    threads = f"{machine['threads']} thread{'s' * (machine['threads'] > 1)}"
+    threads = "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
     return machine["gpu"] or f"{machine['cpu']}, {threads}"

@@ -8,7 +8,7 @@ import torch
 
 from trainstep.devices import pick_device
 from trainstep.errors import TrainstepError
-from trainstep.experiments.records import Record, provenance, save_record
+from trainstep.experiments.records import Record, gpu_name, hardware_kind, provenance, save_record
 
 DEFAULT_OUT = Path("trainstep-runs")
 GPU_SET = "gpu-set"
@@ -22,6 +22,11 @@ class Setting:
     folder: Path
     tiny: bool = False  # a rehearsal, whose figures mean nothing
     brief: bool = False  # with less of a long sweep, to fit the GPU set
+
+    @property
+    def size(self) -> str:
+        """The name of the size, for a run that has a larger one for GPUs. It stores this name."""
+        return "large" if self.device.type == "cuda" else "standard"
 
 
 @dataclass(frozen=True)
@@ -88,13 +93,14 @@ def run_experiment(
     tiny: bool = False,
     brief: bool = False,
 ) -> Record:
-    """Make a recorded run, and write its result to ``out/NAME.DEVICE.json``."""
+    """Make a recorded run, and write its result to ``out/NAME.HARDWARE.json``."""
     check_name(name)
     chosen = pick_device("cpu" if EXPERIMENTS[name].cpu_only else device)
     record = provenance(name, GPU_SET if brief else name, chosen)
     module, function = EXPERIMENTS[name].function.split(":")
     run = getattr(import_module(f"trainstep.experiments.{module}"), function)
-    figures = run(Setting(chosen, Path(out) / f"{name}-{chosen.type}", tiny, brief))
+    folder = Path(out) / f"{name}-{hardware_kind(gpu_name(chosen))}"
+    figures = run(Setting(chosen, folder, tiny, brief))
     record |= {"seeds": figures.pop("seeds"), "figures": figures}
     save_record(record, Path(out))
     return record

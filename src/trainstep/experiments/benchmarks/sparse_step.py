@@ -11,6 +11,7 @@ from trainstep.experiments.timing import interleaved_seconds, spread
 from trainstep.optim import RowwiseAdam
 
 SEED, WIDTH, ROUNDS = 0, 64, 9
+SIZES = {"standard": (10**6, 10**4), "large": (4 * 10**6, 4 * 10**4)}  # rows and ids
 RIVALS: dict[str, Any] = {
     "RowwiseAdam": lambda params: RowwiseAdam(params, backend="torch"),  # chapter 9's own code
     "torch SparseAdam": torch.optim.SparseAdam,
@@ -62,9 +63,7 @@ def measure(rows: int, ids: int, device: torch.device) -> list[dict[str, Any]]:
 
 
 def run(setting: Setting) -> dict[str, Any]:
-    rows, ids = (100, 10) if setting.tiny else (10**6, 10**4)
-    if setting.device.type == "cuda":
-        rows, ids = 4 * rows, 4 * ids
+    rows, ids = (100, 10) if setting.tiny else SIZES[setting.size]
     sizes = [(rows // 10, ids), (rows, ids), (rows, ids // 10), (rows, 10 * ids)]
     runs = [row for size in sizes for row in measure(*size, setting.device)]
-    return {"seeds": [SEED], "width": WIDTH, "rounds": ROUNDS, "runs": runs}
+    return {"seeds": [SEED], "size": setting.size, "width": WIDTH, "rounds": ROUNDS, "runs": runs}

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 SEEDS, MOMENTUM, WEIGHT_DECAY, TRUST = (0, 1, 2), 0.9, 1e-4, 0.01
 WIDTHS = (784, 64, 64, 64, 64, 10)
+NETWORKS = {"standard": "fully connected", "large": "convolutional"}  # by the setting's size
 # warmup is a share of the run. Clipped LARS spends its second variant on the bounds.
 VARIANTS: dict[str, list[dict[str, Any]]] = {
     "SGD": [{"warmup": 0.1}, {"warmup": 0.4}],
@@ -45,12 +46,19 @@ def make_optimizer(model: nn.Module, method: str, lr: float, **clips: Any) -> to
 
 
 def trial(
-    data: Splits, epochs: int, batch_size: int, method: str, variant: int, lr: float, seed: int
+    data: Splits,
+    network: str,
+    epochs: int,
+    batch_size: int,
+    method: str,
+    variant: int,
+    lr: float,
+    seed: int,
 ) -> tuple[float, float]:
     """Validation and test accuracy. The rate rises, and then falls to zero, in straight lines."""
     torch.manual_seed(seed)
     device, options = data.train.inputs.device, dict(VARIANTS[method][variant])
-    model = (convolutional_network() if device.type == "cuda" else mlp(*WIDTHS)).to(device)
+    model = (convolutional_network() if network == "convolutional" else mlp(*WIDTHS)).to(device)
     for weight in (p for p in model.parameters() if p.dim() > 1):
         nn.init.kaiming_normal_(weight)  # PyTorch's smaller default would handicap SGD
     steps = epochs * data.train.batch_count(batch_size)
@@ -66,8 +74,10 @@ def trial(
     return round(accuracy(model, data.validation), 4), round(accuracy(model, data.test), 4)
 
 
-def tune(data: Splits, epochs: int, batch_size: int, method: str, start: float) -> dict[str, Any]:
-    scores = cache(partial(trial, data, epochs, batch_size, method))
+def tune(
+    data: Splits, network: str, epochs: int, batch_size: int, method: str, start: float
+) -> dict[str, Any]:
+    scores = cache(partial(trial, data, network, epochs, batch_size, method))
 
     def error(variant: int, lr: float) -> float:
         return 1 - scores(variant, lr, SEEDS[0])[0]
@@ -85,13 +95,15 @@ def tune(data: Splits, epochs: int, batch_size: int, method: str, start: float) 
 def run(setting: Setting) -> dict[str, Any]:
     data, rows, starts = load_fashion_mnist().to(setting.device), [], dict(FIRST_RATES)
     epochs, batch_sizes = (1, [128]) if setting.tiny else (8, [128, 512, 2048, 8192])
+    network = NETWORKS[setting.size]
     for batch_size in reversed(batch_sizes[-2:] if setting.brief else batch_sizes):
         for method in VARIANTS:
-            rows.append(tune(data, epochs, batch_size, method, starts[method]))
+            rows.append(tune(data, network, epochs, batch_size, method, starts[method]))
             starts[method] = rows[-1]["lr"]
     return {
         "seeds": list(SEEDS),
-        "network": "convolutional" if setting.device.type == "cuda" else "fully connected",
+        "size": setting.size,
+        "network": network,
         "epochs": epochs,
         "trust": TRUST,
         "runs": rows,

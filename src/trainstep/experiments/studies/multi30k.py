@@ -107,7 +107,8 @@ def run(recipe: Recipe, grid: Grid, setting: Setting) -> dict[str, Any]:
         "recipe": asdict(recipe),
         "precision": str(pick_precision(recipe.precision, setting.device)).removeprefix("torch."),
         "parameters": sum(p.numel() for p in translator.model.parameters()),
-        "minutes": None if resumed else minutes,  # from reading the corpus to the test score
+        # From reading the corpus to the test score. In the GPU set, other runs share the card.
+        "minutes": None if resumed or setting.brief else minutes,
         "chosen": best,
         "test": test,
         "searches": searches,
