@@ -1,4 +1,7 @@
-"""Other libraries' optimizers, from the ``bench`` extra. Each is ``None`` if it is missing."""
+"""Other libraries' optimizers and losses, from the ``bench`` and ``bench-gpu`` extras.
+
+A missing optimizer is ``None``. A missing loss raises when it is called.
+"""
 
 import sys
 from importlib import import_module
@@ -6,6 +9,8 @@ from importlib.metadata import PackageNotFoundError, distribution
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
+
+from torch import Tensor
 
 
 def timm_optimizer(module: str, name: str) -> Any:
@@ -36,3 +41,13 @@ def fbgemm_table(rows: int, width: int) -> Any:
     return ops.SplitTableBatchedEmbeddingBagsCodegen(
         [table], optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD, device="cpu"
     )
+
+
+def liger_loss(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
+    functional = import_module("liger_kernel.transformers.functional")
+    return functional.liger_fused_linear_cross_entropy(hidden, weight, target, **options)
+
+
+def cut_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
+    library = import_module("cut_cross_entropy")
+    return library.linear_cross_entropy(hidden, weight, target, **options)

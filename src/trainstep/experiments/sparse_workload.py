@@ -1,6 +1,7 @@
 """The gradients on which the sparse Adam kernels are timed, and the bytes that a step must move."""
 
 from collections.abc import Callable
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -43,11 +44,14 @@ class Workload:
         return adam_bytes(self.case.ids, len(self.draw_ids().unique()), self.case.width)
 
     def stepper(self, table: Tensor, step: Callable[[], object]) -> Callable[[], None]:
-        """``step`` after a gradient is put in place. They are all drawn before the clock starts."""
-        gradients = [self.draw_gradient() for _ in range(self.steps)]
+        """``step`` after a gradient is put in place. They are all drawn before the clock starts.
+
+        After ``steps`` calls they come round again.
+        """
+        gradients = cycle([self.draw_gradient() for _ in range(self.steps)])
 
         def work() -> None:
-            table.grad = gradients.pop()
+            table.grad = next(gradients)
             step()
 
         return work

@@ -5,17 +5,49 @@ import time
 from collections.abc import Callable, Mapping
 
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile, supported_activities
+
+# The profiler drops a kernel that the device's clock places outside the host's window.
+CLOCK_MARGIN = 0.005
+
+
+def event_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The time between two CUDA events, which are queued before and after ``work``."""
+    stream = torch.cuda.current_stream(device)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record(stream)
+    work()
+    end.record(stream)
+    torch.cuda.synchronize(device)
+    return start.elapsed_time(end) / 1000
 
 
 def seconds_for(work: Callable[[], object], device: torch.device) -> float:
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
-
-    started = now()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # an idle device waits for Python, so Python's share counts
+        return event_seconds(work, device)
+    started = time.perf_counter()
     work()
-    return now() - started
+    return time.perf_counter() - started
+
+
+def busy_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The sum of one call's kernels and copies, or 0 where the profiler cannot see the GPU."""
+    if ProfilerActivity.CUDA not in supported_activities():
+        return 0.0
+    torch.cuda.synchronize(device)
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        time.sleep(CLOCK_MARGIN)
+        work()
+        torch.cuda.synchronize(device)
+        time.sleep(CLOCK_MARGIN)
+    microseconds = sum(
+        event.time_range.elapsed_us()
+        for event in profiler.events() or []
+        if event.device_type == DeviceType.CUDA and not event.is_user_annotation
+    )
+    return microseconds / 1e6
 
 
 def interleaved_seconds(

@@ -1,6 +1,5 @@
 """Time and peak memory of the loss, forward and backward: plain, PyTorch's chunked, and ours."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,13 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainstep.experiments.memory import peak_bytes
+from trainstep.devices import has_native_bfloat16
+from trainstep.experiments.benchmarks import language_model_loss
+from trainstep.experiments.benchmarks.loss_workload import (
+    SEED,
+    Loss,
+    forward_and_backward,
+    memory,
+    problem,
+)
 from trainstep.experiments.registry import Setting
 from trainstep.experiments.timing import interleaved_seconds, spread
 from trainstep.loss import chunked_cross_entropy
 
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
-SMOOTHING, SEED = 0.1, 0
+SMOOTHING = 0.1
 CHUNK_SIZES = (64, 256, 1024)
 
 
@@ -36,22 +42,6 @@ def rival_losses() -> dict[tuple[str, int | None], Loss]:
     return rivals
 
 
-def problem(tokens: int, width: int, words: int, device: torch.device) -> tuple[Tensor, ...]:
-    torch.manual_seed(SEED)
-    hidden = torch.randn(tokens, width, device=device, requires_grad=True)
-    weight = (torch.randn(words, width, device=device) / width**0.5).requires_grad_()
-    return hidden, weight, torch.randint(words, (tokens,), device=device)
-
-
-def forward_and_backward(loss: Loss, inputs: tuple[Tensor, ...]) -> None:
-    torch.autograd.grad(loss(*inputs), inputs[:2])
-
-
-def memory(loss: Loss, inputs: tuple[Tensor, ...]) -> dict[str, int]:
-    peak = peak_bytes(partial(forward_and_backward, loss, inputs), inputs[0].device)
-    return {"peak_bytes": peak, "gradient_bytes": inputs[0].nbytes + inputs[1].nbytes}
-
-
 def run(setting: Setting) -> dict[str, Any]:
     tokens, width, words, rounds = (32, 8, 50, 1) if setting.tiny else (4096, 512, 32_000, 5)
     inputs, losses = problem(tokens, width, words, setting.device), rival_losses()
@@ -62,7 +52,7 @@ def run(setting: Setting) -> dict[str, Any]:
         | memory(loss, inputs)
         for (name, size), loss in losses.items()
     ]
-    return {
+    figures = {
         "seeds": [SEED],
         "tokens": tokens,
         "width": width,
@@ -73,3 +63,6 @@ def run(setting: Setting) -> dict[str, Any]:
             losses["ours", None], problem(10 * tokens, width, words, setting.device)
         ),
     }
+    if setting.size == "large" and has_native_bfloat16(setting.device):
+        figures["language_model"] = language_model_loss.compare(setting)
+    return figures
