@@ -65,6 +65,7 @@ def test_stored_results_come_from_committed_code_and_name_their_hardware(name):
         assert (record["hardware"]["gpu"] is None) == (record["device"] == "cpu")
 
 
+@pytest.mark.real_gpu(reason="the stand-in has no allocator")
 def test_peak_bytes_counts_what_is_alive_at_once(device):
     def work():
         torch.ones(2**18, device=device)
