@@ -6,7 +6,7 @@ from typing import Any
 
 from trainstep.errors import TrainstepError
 
-VERSIONS = {"checkpoint": 1, "model": 1, "optimizer": 1, "result": 1, "weights": 1}
+VERSIONS = {"checkpoint": 1, "model": 1, "optimizer": 2, "result": 1, "weights": 1}
 
 
 def stamp(kind: str) -> dict[str, Any]:

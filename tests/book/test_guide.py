@@ -54,6 +54,17 @@ def test_the_clipping_recipe_does_on_a_sparse_table_what_pytorch_does_on_a_dense
     assert names["norm"] > 1
 
 
+@pytest.mark.parametrize(("rounding", "mean"), [("stochastic", 0.999**50), ("nearest", 1.0)])
+def test_the_rounding_recipe_keeps_steps_that_bfloat16_would_lose(rounding, mean):
+    model = nn.ParameterDict({"weight": torch.ones(4096, dtype=torch.bfloat16)})
+    names = {"model": model}
+    exec(RECIPES["Weights in `bfloat16` stop learning"].replace("stochastic", rounding), names)
+    for _ in range(50):  # each step is a thousandth of the weight
+        model["weight"].grad = torch.ones_like(model["weight"])
+        names["optimizer"].step()
+    assert model["weight"].float().mean().item() == pytest.approx(mean, abs=2e-3)
+
+
 def test_the_line_that_copies_a_gradient_lets_two_added_tables_be_unscaled():
     tables, ids = nn.ModuleList(nn.Embedding(3, 2, sparse=True) for _ in range(2)), torch.arange(2)
     scaler = torch.amp.GradScaler("cpu", init_scale=4)

@@ -1,38 +1,96 @@
 """Compile each Triton kernel as the library launches it, for a GPU that need not be here.
 
-Prints a line for each launch. It is a program because the tests' own process interprets Triton.
+Prints a line of JSON about each one's machine code. It is a program because the tests' own process
+interprets Triton.
 """
 
+import json
+import re
+import subprocess
 import sys
+import tempfile
+from collections import Counter
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton
-from torch import nn
 from triton.backends.compiler import GPUTarget
 
-from trainstep.kernels import gpu
-from trainstep.loss import chunked_cross_entropy
-from trainstep.optim import LARS, RowwiseAdam, SparseAdam
+from trainstep import rules
+from trainstep.kernels.gpu import adam, lamb, lars, merging, softmax, trust
+from trainstep.precision import wide_dtype
+
+F32, F64, BF16, F16 = torch.float32, torch.float64, torch.bfloat16, torch.float16
+INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,5}\*/\s+(?:@!?U?P\d+\s+)?([A-Z0-9_.]+)")
 
 
-def compile_only(kernel, programs, device, *arguments, **named):
+def key_for(dtype):
+    return 7 if dtype.itemsize == 2 else None
+
+
+def step_layers(dtype):
+    weight, moment = torch.ones(9, dtype=dtype), torch.ones(9, dtype=wide_dtype(dtype))
+    options = rules.LarsOptions(1.0, 0.9, nesterov=dtype != F32, larc=dtype != F32)
+    lars.lars_step_([rules.LarsLayer(weight, moment, key_for(dtype))], [weight], options)
+    layer = rules.LambLayer(weight, moment, moment, 0, key_for(dtype))
+    lamb.lamb_step_([layer], [weight], rules.LambOptions())
+
+
+def step_table(dtype, width, kind=rules.RowwiseAdamOptions, dense=False, **options):
+    weight, m = torch.ones(64, width, dtype=dtype), torch.ones(64, width, dtype=wide_dtype(dtype))
+    counts = torch.ones(64, dtype=torch.long) if "bias_correction" in options else None
+    state = rules.AdamState(0, m, m[:, 0].clone() if kind.rowwise else m, counts)
+    grad = rules.RowGradient(None if dense else torch.arange(64), weight)
+    table = rules.Table(weight, state, key_for(dtype))
+    adam.adam_step_([table], [grad], kind(max_norm=1.0, **options))
+    if "lr_adaption" in options:
+        merging.merge_rows(grad, 64)
+
+
+def score(dtype, words):
+    logits, upstream = torch.ones(2, words, dtype=dtype), torch.ones(2, dtype=wide_dtype(dtype))
+    softmax.score_chunk_(logits, torch.arange(2), upstream, 0.1, True)
+
+
+EVERY_OPTION = {"bias_correction": "row", "eps_on": "corrected", "lr_adaption": "hypergradient"}
+CASES = {
+    "float32 layers": partial(step_layers, F32),
+    "bfloat16 layers": partial(step_layers, BF16),
+    "float32 rows of 128": partial(step_table, F32, 128),
+    "float32 rows of 129": partial(step_table, F32, 129),
+    "float16 rows of 64, every option": partial(step_table, F16, 64, **EVERY_OPTION),
+    "bfloat16 dense rows of 1,501": partial(step_table, BF16, 1501, rules.AdamOptions, dense=True),
+    "bfloat16 logits of 50,257": partial(score, BF16, 50_257),
+    "float32 logits of 32,000": partial(score, F32, 32_000),
+    "float64 layers": partial(step_layers, F64),
+    "float64 rows of 1": partial(step_table, F64, 1, rules.AdamOptions, **EVERY_OPTION),
+    "float64 logits of 11": partial(score, F64, 11),
+}
+
+
+def disassemble(cubin, flag):
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output(
+            [tool, flag, file.name], env={"PATH": str(tool.parent)}, text=True
+        )
+
+
+def describe(case, kernel, programs, device, *arguments, **named):
     compiled = kernel.warmup(*arguments, grid=(1,), enable_fp_fusion=False, **named)
-    print(kernel.__name__, len(compiled.asm["cubin"]), "atom." in compiled.asm["ptx"])
-
-
-def launch_everything(dtype, width):
-    weight = nn.Parameter(torch.ones(3, width, dtype=dtype))
-    weight.grad = torch.ones_like(weight)
-    LARS([weight], 1.0, backend="triton").step()
-    LARS([weight], 1.0, 0.9, nesterov=True, larc=True, backend="triton").step()
-    weight.grad = weight.grad.to_sparse(1)
-    options = {"max_norm": 1.0, "bias_correction": "row", "eps_on": "corrected"}
-    first, second = (RowwiseAdam, SparseAdam)[:: 1 if dtype.itemsize == 4 else -1]
-    first([weight], lr_adaption="caffe2", backend="triton", **options).step()
-    second([weight], backend="triton", max_norm=1.0 if dtype.itemsize == 2 else None).step()
-    target = torch.zeros(3, dtype=torch.long)
-    chunked_cross_entropy(weight, weight, target, label_smoothing=0.1, backend="triton")
+    usage = disassemble(compiled.asm["cubin"], "-res-usage")
+    found = {
+        "case": case,
+        "kernel": kernel.__name__,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "instructions": Counter(INSTRUCTION.findall(disassemble(compiled.asm["cubin"], "-sass"))),
+    }
+    print(json.dumps(found), flush=True)
 
 
 if __name__ == "__main__":
@@ -42,8 +100,7 @@ if __name__ == "__main__":
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(card)
-    gpu.DEVICES = ("cpu",)
-    for module in (gpu.adam, gpu.lars, gpu.merging, gpu.softmax):
-        module.launch = compile_only
-    for dtype, width in zip(gpu.DTYPES, (128, 1, 1500, 33), strict=True):
-        launch_everything(dtype, width)
+    for case, work in CASES.items():
+        for module in (adam, lamb, lars, merging, softmax, trust):
+            module.launch = partial(describe, case)
+        work()

@@ -3,14 +3,22 @@
 import torch
 from torch import nn
 
-from trainstep.optim import LARS, RowwiseAdam
+from trainstep.optim import LAMB, LARS, RowwiseAdam
+
+
+def comparable(value, weight):
+    """The last move as a whole table, since back ends may list its rows differently."""
+    if isinstance(value, tuple):
+        ids, rows = value
+        value = rows.new_zeros(len(weight), rows.size(1)).index_add(0, ids, rows)
+    return torch.as_tensor(value).cpu()
 
 
 def outcome(optimizer):
     """The weights and all the state, on the CPU."""
     return [
         {"weight": weight.detach().cpu()}
-        | {name: torch.as_tensor(x).cpu() for name, x in state.items() if x is not None}
+        | {name: comparable(value, weight) for name, value in state.items()}
         for weight, state in optimizer.state.items()
     ]
 
@@ -31,13 +39,15 @@ def adam_steps(
     return outcome(optimizer)
 
 
-def lars_steps(backend, device="cpu", dtype=torch.float32, **options):
+def layer_steps(backend, device="cpu", kind=LARS, dtype=torch.float32, **options):
     torch.manual_seed(0)
     shapes = (3,), (0,), (4096,), (4097,), (251, 257), (), (4, 3, 2, 2)
     weights = [torch.randn(shape).to(device, dtype) for shape in shapes]
     weights[-1] = weights[-1].contiguous(memory_format=torch.channels_last)
+    weights.append(torch.randn(5001).to(device, dtype)[1:])  # not on a 128-bit boundary
     weights = [nn.Parameter(weight) for weight in weights]
-    optimizer = LARS(weights, **{"lr": 0.5, "trust": 0.1, "backend": backend} | options)
+    usual = {"lr": 0.5, "trust": 0.1} if kind is LARS else {"lr": 0.05}
+    optimizer = kind(weights, backend=backend, **usual | options)
     for _ in range(2):
         for weight in weights:
             weight.grad = torch.randn(weight.shape).to(weight)
@@ -45,6 +55,7 @@ def lars_steps(backend, device="cpu", dtype=torch.float32, **options):
     return outcome(optimizer)
 
 
-def both_steps(backend, device="cpu"):
+def all_steps(backend, device="cpu"):
     adaptive = adam_steps(backend, device, lr_adaption="hypergradient")
-    return adam_steps(backend, device), adaptive, lars_steps(backend, device, momentum=0.9)
+    layers = layer_steps(backend, device, momentum=0.9) + layer_steps(backend, device, LAMB)
+    return adam_steps(backend, device), adaptive, layers

@@ -5,19 +5,33 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.kernels.problems import adam_steps, both_steps, lars_steps, outcome
-from trainstep.kernels import AdamStep, Table, backends
-from trainstep.optim import LARS, RowwiseAdam, SparseAdam
+from tests.kernels.problems import adam_steps, all_steps, layer_steps, outcome
+from trainstep import rules
+from trainstep.kernels import resolve
+from trainstep.optim import LAMB, LARS, RowwiseAdam, SparseAdam
 
 both = pytest.mark.parametrize("kind", [SparseAdam, RowwiseAdam])
 
 
 @both
-@pytest.mark.parametrize(("width", "listings"), [(1, 700), (33, 500), (128, 300), (1100, 40)])
+@pytest.mark.parametrize(
+    ("width", "listings"), [(1, 3000), (33, 500), (128, 300), (1100, 40), (9000, 3)]
+)
 def test_adam_at_any_width(target, kind, width, listings):
     options = {"kind": kind, "width": width, "listings": listings, "weight_decay": 0.1}
     options |= {"bias_correction": "row", "eps_on": "corrected", "dtype": torch.float64}
     assert_close(adam_steps(*target, **options), adam_steps("torch", **options), rtol=0, atol=1e-11)
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [35, 50, 127])
+def test_adam_on_rows_that_start_between_vectors(target, kind, dtype, width):
+    options = {"kind": kind, "width": width, "listings": 60, "dtype": dtype}
+    options |= {"bias_correction": "row", "lr_adaption": "hypergradient"}
+    ours, plain = adam_steps(*target, **options), adam_steps("torch", **options)
+    tolerance = 2e-5 if dtype == torch.float32 else 2e-2
+    assert_close(ours, plain, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("mode", [None, "hypergradient", "caffe2"])
@@ -36,21 +50,42 @@ def test_adam_in_float32(target, mode):
     ],
 )
 def test_lars_on_tensors_of_many_sizes(target, options):
-    ours, plain = (lars_steps(*each, **options) for each in (target, ["torch"]))
+    ours, plain = (layer_steps(*each, **options) for each in (target, ["torch"]))
     assert_close(ours, plain)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e30), (torch.float64, 1e200)])
+@pytest.mark.parametrize("options", [{}, {"weight_decay": 0.1, "max_ratio": 1}, {"adapt": False}])
+def test_lamb_on_tensors_of_many_sizes(target, options):
+    ours, plain = (layer_steps(*each, kind=LAMB, **options) for each in (target, ["torch"]))
+    assert_close(ours, plain, rtol=2e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", [LARS, LAMB, RowwiseAdam])
+def test_kernels_draw_the_plain_rules_random_bits(target, kind, dtype):
+    if (target[0], dtype) == ("numba", torch.float16):
+        pytest.skip("Numba has no float16")
+    steps = adam_steps if kind is RowwiseAdam else layer_steps
+    options = {"kind": kind, "dtype": dtype, "rounding": "stochastic"}
+    for ours, plain in zip(steps(*target, **options), steps("torch", **options), strict=True):
+        # The two may round differently in float32, which now and then decides a draw.
+        assert (ours["weight"] != plain["weight"]).sum() <= 0.003 * plain["weight"].numel()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float32, 1e22), (torch.float32, 1e30), (torch.float64, 1e200)]
+)
 @pytest.mark.parametrize("power", [1, -1])
 def test_norms_survive_extreme_values(target, dtype, size, power):
     backend, device = target
-    weight = nn.Parameter(torch.full((1, 10_000), size**power, dtype=dtype, device=device))
+    weight = nn.Parameter(torch.full((4, 2500), size**power, dtype=dtype, device=device))
     weight.grad = weight.data / 4
     lars = LARS([weight], lr=0.0, trust=1.0, backend=backend)
     lars.step()
     assert lars.ratios()[weight].raw == pytest.approx(4)
-    RowwiseAdam([weight], lr=0.0, max_norm=size**power, betas=(0, 0), backend=backend).step()
-    assert weight[0, 0].item() / size**power == pytest.approx(0.01)
+    weight.grad.zero_()
+    RowwiseAdam([weight], max_norm=size**power, backend=backend).step()
+    assert weight[0, 0].item() / size**power == pytest.approx(0.02)
 
 
 def test_a_table_of_many_rows_is_sorted_on_all_its_digits(target):
@@ -68,7 +103,7 @@ def test_a_table_of_many_rows_is_sorted_on_all_its_digits(target):
 
 
 def test_the_same_bits_every_time(target):
-    assert_close(both_steps(*target), both_steps(*target), rtol=0, atol=0)
+    assert_close(all_steps(*target), all_steps(*target), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("stray", [-1, 4, -(2**62), 2**62])
@@ -76,11 +111,12 @@ def test_a_kernel_given_a_stray_id_stays_inside_its_tensors(target, stray):
     """The optimizers refuse such ids first. The kernel must not depend on that."""
     backend, device = target
     arenas = [torch.ones(12, 2, device=device) for _ in range(3)]
-    table = Table(*(arena[4:8] for arena in arenas), None)
-    step = AdamStep(0.1, 0.9, 0.9, 0.0, 0.0, 1.0, 1.0, False, False)
+    weight, m, v = (arena[4:8] for arena in arenas)
+    table = rules.Table(weight, rules.AdamState(0, m, v))
+    kernel = resolve(rules.adam_step_, backend, arenas)
     ids, values = torch.tensor([3, stray], device=device), torch.full((2, 2), 5.0, device=device)
     try:
-        backends.load(backend).adam_step_(table, ids, values, step)
+        kernel([table], [rules.RowGradient(ids, values)], rules.AdamOptions(0.1))
         changed = [7]
     except IndexError:
         changed = []
@@ -104,6 +140,7 @@ def test_state_that_is_too_short_is_refused(target, name):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu("the table takes 20 GB")
 def test_a_table_with_more_than_two_billion_numbers():
     if torch.cuda.mem_get_info()[0] < 20e9:
         pytest.skip("needs 20 GB of free GPU memory")

@@ -1,27 +1,47 @@
 """Which code runs, and what happens when a kernel cannot."""
 
-import subprocess
-import sys
+import inspect
+from functools import cache
+from importlib import import_module
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.kernels.problems import both_steps
-from tests.processes import ENVIRONMENT
-from trainstep.kernels import backends
+from tests.kernels.problems import all_steps, layer_steps
+from trainstep import rules
+from trainstep.kernels import choosing, resolve
+from trainstep.kernels.layout import objection_to
+from trainstep.kernels.samples import SAMPLES
 from trainstep.loss import chunked_cross_entropy
-from trainstep.optim import LARS, RowwiseAdam, SparseAdam
-from trainstep.optim.fused import adam_backend
+from trainstep.optim import LAMB, LARS, RowwiseAdam, SparseAdam
 
-KERNELS = "adam_step_", "lars_step_", "merge_rows"
-every = pytest.mark.parametrize("kind", [LARS, SparseAdam, RowwiseAdam])
+RULES = {
+    LARS: "lars_step_",
+    LAMB: "lamb_step_",
+    SparseAdam: "adam_step_",
+    RowwiseAdam: "adam_step_",
+}
+every = pytest.mark.parametrize("kind", RULES)
 
 
 @pytest.fixture(autouse=True)
-def nothing_has_failed(monkeypatch):
-    monkeypatch.setattr(backends, "failed", set())
+def nothing_is_remembered(monkeypatch):
+    for name in ("load", "compiled", "warn_once"):
+        monkeypatch.setattr(choosing, name, cache(getattr(choosing, name).__wrapped__))
+
+
+def kernel_module(rule_name, device):
+    package = choosing.load(choosing.AUTOMATIC[device.type])
+    return import_module(f"{package.__name__}.{package.MODULES[rule_name]}")
+
+
+def break_kernel(monkeypatch, rule_name, device, error):
+    def broken(*arguments):
+        raise error
+
+    monkeypatch.setattr(kernel_module(rule_name, device), rule_name, broken)
 
 
 def with_gradient(tensor):
@@ -30,26 +50,16 @@ def with_gradient(tensor):
     return weight
 
 
-@every
-def test_auto_takes_the_devices_kernel(kind, device, monkeypatch):
-    kernels, calls = backends.load({"cpu": "numba", "cuda": "triton"}[device.type]), []
-    for name in KERNELS[:2]:
-        real = getattr(kernels, name)
-        monkeypatch.setattr(kernels, name, lambda *a, real=real: calls.append(1) or real(*a))
-    for backend, count in (("torch", 0), ("auto", 1)):
-        kind([with_gradient(torch.ones(3, 2, device=device))], lr=0.1, backend=backend).step()
-        assert len(calls) == count
-
-
 @pytest.mark.parametrize(
     ("shape", "sparse", "fused"),
     [((2000, 4), False, False), ((2000, 4), True, True), ((2000, 32), False, True)],
 )
 def test_auto_leaves_many_short_dense_rows_to_the_plain_code(shape, sparse, fused):
-    weight = with_gradient(torch.ones(shape))
-    weight.grad = weight.grad.to_sparse(1) if sparse else weight.grad
-    assert bool(adam_backend({"backend": "auto"}, weight, {})) == fused
-    assert adam_backend({"backend": "numba"}, weight, {})
+    weight = torch.ones(shape)
+    table = rules.Table(weight, rules.AdamState(0, weight, weight))
+    grad = rules.RowGradient(torch.arange(len(weight)) if sparse else None, weight)
+    assert (objection_to(table, grad, "auto") is None) == fused
+    assert objection_to(table, grad, "numba") is None
 
 
 @every
@@ -69,30 +79,57 @@ def test_a_named_back_end_that_cannot_serve_changes_nothing(kind, tensor, reason
     assert (good.tolist(), dict(optimizer.state)) == ([1, 1], {})
 
 
-def test_auto_warns_once_and_goes_on_if_a_kernel_does_not_compile(device, monkeypatch):
-    name = backends.AUTOMATIC[device.type]
+@every
+def test_auto_gives_the_devices_kernel_all_that_it_can_take_in_one_call(kind, device, monkeypatch):
+    module, sizes = kernel_module(RULES[kind], device), []
+    real = getattr(module, RULES[kind])
+    monkeypatch.setattr(module, RULES[kind], lambda *a: sizes.append(len(a[0])) or real(*a))
+    tensors = [torch.ones(3, 2, device=device) for _ in range(3)]
+    weights = [with_gradient(x) for x in (*tensors[:2], tensors[2].T)]
+    kind(weights, lr=0.1, backend="torch").step()
+    assert sizes == []
+    kind(weights, lr=0.1).step()
+    assert sizes == [1, 2]  # the sample, and then the two that are contiguous
 
-    def broken(*arguments):
-        raise RuntimeError("no compiler")
 
-    for kernel in KERNELS:
-        monkeypatch.setattr(backends.load(name), kernel, broken, raising=False)
-    with pytest.warns(RuntimeWarning, match=f"{name} kernels are unavailable.*no compiler") as seen:
-        assert_close(both_steps("auto", device), both_steps("torch", device))
+def test_each_kernel_has_its_rules_signature(target):
+    backend, device = target
+    for rule in SAMPLES:
+        if rule.__name__ in choosing.load(backend).MODULES:
+            kernel = resolve(rule, backend, [torch.ones(1, device=device)])
+            names = list(inspect.signature(rule).parameters)
+            assert kernel is not rule
+            assert list(inspect.signature(kernel).parameters)[: len(names)] == names
+
+
+def test_a_kernel_that_does_not_compile_costs_one_warning_and_no_other_kernel(device, monkeypatch):
+    name = choosing.AUTOMATIC[device.type]
+    failure = choosing.load(name).COMPILE_ERRORS[-1]("no tool")
+    break_kernel(monkeypatch, "lars_step_", device, failure)
+    with pytest.warns(RuntimeWarning, match=f"{name} kernels are unavailable.*no tool") as seen:
+        ours, plain = (layer_steps(backend, device) for backend in ("auto", "torch"))
+    assert_close(ours, plain, rtol=0, atol=0)
     assert sum("kernels" in str(warning.message) for warning in seen) == 1
-    with pytest.raises(RuntimeError, match="no compiler"):
-        both_steps(name, device)
+    assert resolve(rules.lamb_step_, "auto", [torch.ones(1, device=device)]) is not rules.lamb_step_
+    with pytest.raises(ValueError, match=r"cannot be loaded.*no tool"):
+        layer_steps(name, device)
+
+
+@every
+def test_a_bug_in_a_kernel_is_an_error(kind, device, monkeypatch):
+    break_kernel(monkeypatch, RULES[kind], device, RuntimeError("a bug"))
+    with pytest.raises(RuntimeError, match="a bug"):
+        kind([with_gradient(torch.ones(3, 2, device=device))], lr=0.1).step()
 
 
 def test_without_triton_auto_warns_once_and_the_name_is_refused(monkeypatch):
-    monkeypatch.setitem(backends.AUTOMATIC, "cpu", "triton")
-    monkeypatch.setitem(backends.PACKAGES, "triton", "a_package_that_is_not_installed")
-    monkeypatch.setattr(backends, "load", backends.load.__wrapped__)
+    monkeypatch.setitem(choosing.AUTOMATIC, "cpu", "triton")
+    monkeypatch.setitem(choosing.PACKAGES, "triton", "a_package_that_is_not_installed")
     with pytest.warns(RuntimeWarning, match="triton kernels are unavailable") as seen:
-        assert_close(both_steps("auto"), both_steps("torch"), rtol=0, atol=0)
+        assert_close(all_steps("auto"), all_steps("torch"), rtol=0, atol=0)
     assert sum("kernels" in str(warning.message) for warning in seen) == 1
     with pytest.raises(ValueError, match="'triton' cannot be loaded"):
-        both_steps("triton")
+        all_steps("triton")
     with pytest.raises(ValueError, match="'triton' cannot be loaded"):
         chunked_cross_entropy(torch.ones(2), torch.ones(3, 2), torch.tensor(0), backend="triton")
 
@@ -110,17 +147,3 @@ def test_state_moves_between_back_ends(target):
         return weight
 
     assert_close(stepped([backend, "torch", backend]), stepped(["torch"] * 3))
-
-
-def test_a_second_process_loads_the_kernels_from_disk():
-    script = """
-from trainstep.kernels.cpu import adam, lars
-from tests.kernels.problems import both_steps
-kernels = adam.step_parts, lars.step_layers
-assert not any(kernel.signatures for kernel in kernels), "compiled at import"
-both_steps("numba")
-print(*(f"{len(k.stats.cache_hits) > 0},{len(k.stats.cache_misses)}" for k in kernels))
-"""
-    command = [sys.executable, "-c", script]
-    outputs = [subprocess.check_output(command, env=ENVIRONMENT, text=True) for _ in range(2)]
-    assert outputs[1].split() == ["True,0"] * 2

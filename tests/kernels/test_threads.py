@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from tests.kernels.problems import both_steps
+from tests.kernels.problems import all_steps
 from trainstep.kernels.cpu.merging import stretches
 from trainstep.kernels.cpu.threads import threads_for
 from trainstep.optim import LARS
@@ -36,7 +36,7 @@ def test_threads_follow_pytorch_and_do_not_change_the_bits():
         torch.set_num_threads(threads)
         with threads_for(10**6) as parts:
             assert parts == threads
-        results.append(both_steps("numba")[::2])  # rate adaption's sums are PyTorch's
+        results.append(all_steps("numba")[::2])  # rate adaption's sums are PyTorch's
         assert torch.get_num_threads() == threads
     assert_same(*results)
 

@@ -1,4 +1,7 @@
-"""Every test here runs on every back end: the fixture sets what "auto" means, and the device."""
+"""Every test here runs on every back end: the fixture sets what "auto" means, and the device.
+
+Tests in which no back end takes part are in ``tests/optim_tools``.
+"""
 
 import warnings
 
@@ -6,8 +9,7 @@ import pytest
 import torch
 
 from tests.backends import NUMBA, PLAIN, TRITON
-from trainstep.kernels import backends
-from trainstep.optim import fused
+from trainstep.kernels import choosing, layout
 
 
 @pytest.fixture(params=PLAIN + NUMBA + TRITON, autouse=True)
@@ -15,9 +17,9 @@ def device(request, monkeypatch):
     name, device = request.param
     if device == "cuda" and request.node.get_closest_marker("cpu_only"):
         pytest.skip("compares with something that runs on the CPU")
-    monkeypatch.setitem(backends.AUTOMATIC, device, name)
-    monkeypatch.setattr(backends, "failed", set())
-    monkeypatch.setattr(fused, "plain_is_faster", lambda weight: False)
+    monkeypatch.setitem(choosing.AUTOMATIC, device, name)
+    choosing.warn_once.cache_clear()
+    monkeypatch.setattr(layout, "plain_is_faster", lambda weight, grad: False)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "trainstep's .* kernels are unavailable")
         torch.set_default_device(device if device == "cuda" else None)

@@ -29,6 +29,16 @@ def lars(w, grads, lr, momentum, weight_decay, nesterov, trust, offset, min_rati
     return w
 
 
+def lamb(w, grads, lr, betas, eps, weight_decay, min_ratio, max_ratio):
+    m = v = np.zeros_like(w)
+    for t, g in enumerate(grads, start=1):
+        m, v = betas[0] * m + (1 - betas[0]) * g, betas[1] * v + (1 - betas[1]) * g**2
+        u = m / (1 - betas[0] ** t) / (np.sqrt(v / (1 - betas[1] ** t)) + eps) + weight_decay * w
+        size, stride = np.linalg.norm(w), np.linalg.norm(u)
+        w = w - lr * np.clip(size / stride if size and stride else 1, min_ratio, max_ratio) * u
+    return w
+
+
 def cosine_or_dot(g, u, normalized):
     scale = max(np.linalg.norm(g), 1e-12) * max(np.linalg.norm(u), 1e-12) if normalized else 1
     return (g * u).sum() / scale
@@ -45,7 +55,7 @@ def adam(w, steps, rowwise, lr, betas, eps, weight_decay, max_norm, eps_on, bias
         if lr_adaption == "hypergradient":
             signal = lr_alpha * cosine_or_dot(g, u, lr_normalized)
             lr = lr * (1 + signal) if lr_normalized else lr + signal
-        u = np.zeros_like(w)
+        u = np.zeros_like(w)  # for the hypergradient, it ends as −∂w/∂lr
         for i in set(ids):
             visits[i] += 1
             t = visits[i] if bias_correction == "row" else step
@@ -55,9 +65,13 @@ def adam(w, steps, rowwise, lr, betas, eps, weight_decay, max_norm, eps_on, bias
                 u[i] = np.sqrt(1 - b2**t) / (1 - b1**t) * m[i] / (np.sqrt(v[i]) + eps)
             else:
                 u[i] = m[i] / (1 - b1**t) / (np.sqrt(v[i] / (1 - b2**t)) + eps)
-            w[i] -= lr * (u[i] + weight_decay * w[i])
-            if max_norm is not None and np.linalg.norm(w[i]) > max_norm:
-                w[i] *= max_norm / np.linalg.norm(w[i])
+            # A complex step in the rate gives the derivative, with no formula for it.
+            x = w[i] - (lr + 1e-30j) * (u[i] + weight_decay * w[i])
+            if max_norm is not None and np.linalg.norm(x.real) > max_norm:
+                x *= max_norm / np.sqrt((x * x).sum())
+            w[i] = x.real
+            if lr_adaption == "hypergradient":
+                u[i] = -x.imag / 1e-30
         if lr_adaption == "caffe2":
             signal = lr_alpha * cosine_or_dot(g, u, lr_normalized)
             lr = lr * (1 - signal) if lr_normalized else lr + signal

@@ -1,10 +1,12 @@
 import math
+import os
 
 import pytest
 import torch
 from torch import nn
 
 from tests.optim.equations import sparse_gradient
+from trainstep.kernels.choosing import AUTOMATIC
 from trainstep.optim import RowwiseAdam, SparseAdam
 
 
@@ -19,12 +21,16 @@ def rates_after(grads, **options):
 
 
 @pytest.mark.parametrize("kind", [SparseAdam, RowwiseAdam])
-def test_the_rate_descends_the_losss_slope_in_the_rate(kind):
+@pytest.mark.parametrize("max_norm", [None, 1.5])
+@pytest.mark.parametrize("weight_decay", [0.0, 0.3])
+def test_the_rate_descends_the_losss_slope_in_the_rate(kind, max_norm, weight_decay):
+    options = {"max_norm": max_norm, "weight_decay": weight_decay, "lr_normalized": False}
     start, ids = torch.randn(5, 3).double(), torch.tensor([[0, 1, 3, 1], [1, 3, 4, 4]])
+    start[1], start[3] = 3 * start[1].sign(), 0.3 * start[3].sign()  # outside the cap, and inside
 
     def run(lr, steps):
         table = nn.Embedding.from_pretrained(start.clone(), freeze=False, sparse=True)
-        optimizer = kind(table.parameters(), lr, lr_adaption="hypergradient", lr_normalized=False)
+        optimizer = kind(table.parameters(), lr, lr_adaption="hypergradient", **options)
         for batch in ids[:steps]:
             optimizer.zero_grad()
             table(batch).sin().sum().backward()
@@ -99,3 +105,19 @@ def test_nothing_is_learned_while_the_scheduled_rate_is_zero():
         optimizer.step()
     optimizer.param_groups[0]["lr"] = 0.1
     assert optimizer.effective_lrs() == [0.1]
+
+
+@pytest.mark.parametrize("kind", [SparseAdam, RowwiseAdam])
+def test_the_rate_stays_bounded_when_rows_are_pressed_against_the_cap(kind, device):
+    slow = os.environ.get("TRITON_INTERPRET") == "1" and (
+        device.type == "cuda" or AUTOMATIC["cpu"] == "triton"
+    )
+    targets, weight = 2 * torch.randn(100, 8), nn.Parameter(torch.zeros(100, 8))
+    optimizer, rates = kind([weight], lr=0.01, max_norm=1.0, lr_adaption="hypergradient"), []
+    for _ in range(150 if slow else 4000):
+        weight.grad = weight.data - targets
+        optimizer.step()
+        rates += optimizer.effective_lrs()
+    # Adam's own direction would agree with the gradient for ever, and gain nearly 1% a step.
+    assert max(rates) < (0.025 if slow else 10)
+    assert weight.isfinite().all()

@@ -1,9 +1,7 @@
 """What every optimizer of ours owes its users."""
 
 import copy
-import io
 import math
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,75 +10,23 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.optim.equations import sparse_gradient
-from trainstep.kernels.backends import AUTOMATIC
-from trainstep.optim import LARS, RowwiseAdam, SparseAdam
-
-EVERYTHING = {"weight_decay": 0.1, "max_norm": 1.5, "bias_correction": "row", "lr_alpha": 0.2}
-MAKERS = {
-    "LARS": partial(LARS, lr=0.1, momentum=0.9, trust=0.5),
-    "clipped LARS": partial(
-        LARS,
-        lr=0.1,
-        momentum=0.9,
-        nesterov=True,
-        weight_decay=0.1,
-        trust=0.5,
-        min_ratio=0.3,
-        max_ratio=0.5,
-    ),
-    "SparseAdam": partial(SparseAdam, lr=0.1),
-    "RowwiseAdam": partial(RowwiseAdam, lr=0.1),
-    "SparseAdam, all options": partial(SparseAdam, lr=0.1, lr_adaption="caffe2", **EVERYTHING),
-    "RowwiseAdam, all options": partial(
-        RowwiseAdam, lr=0.1, lr_adaption="hypergradient", **EVERYTHING
-    ),
-}
-assert_same = partial(assert_close, rtol=0, atol=0)
+from tests.optim.optimizers import (
+    MAKERS,
+    RELEASED,
+    assert_same,
+    give_gradients,
+    new_weights,
+    run,
+    snapshot,
+    through_a_file,
+    weights_in,
+)
+from trainstep.kernels.choosing import AUTOMATIC
 
 
 @pytest.fixture(params=MAKERS)
 def make(request):
     return MAKERS[request.param]
-
-
-def new_weights(dtype=torch.float32, device=None):
-    generator = torch.Generator().manual_seed(0)
-    shapes = (5, 3), (4,), (2, 2, 3), ()
-    drawn = [torch.randn(shape, generator=generator, device="cpu") for shape in shapes]
-    return [nn.Parameter(x.to(device or torch.get_default_device(), dtype)) for x in drawn]
-
-
-def weights_in(optimizer):
-    return [p for group in optimizer.param_groups for p in group["params"]]
-
-
-def give_gradients(optimizer, seed):
-    """Exact in every dtype. The Adams get a sparse gradient, with a repeat, for the first table."""
-    generator = torch.Generator().manual_seed(seed)
-    for p in weights_in(optimizer):
-        eighths = torch.randint(1, 32, p.shape, generator=generator, device="cpu")
-        p.grad = (eighths / 8 - 2.0625).to(p)
-        if p.shape == (5, 3) and not isinstance(optimizer, LARS):
-            p.grad = sparse_gradient([3, seed % 5, 3], p.grad[:3], p)
-
-
-def run(optimizer, seeds):
-    for seed in seeds:
-        give_gradients(optimizer, seed)
-        optimizer.step()
-    return optimizer
-
-
-def snapshot(optimizer):
-    saved = optimizer.state_dict()
-    factors = [group.get("lr_factor", 1.0) for group in saved["param_groups"]]
-    return copy.deepcopy([weights_in(optimizer), saved["state"], factors])
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
@@ -101,7 +47,7 @@ def test_copies_share_no_state(make):
     assert_same(results[1:], results[:1] * 2)
 
 
-@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize("name", RELEASED)
 def test_state_stored_in_format_1_still_resumes(name, device):
     path = Path(__file__).parents[1] / "fixtures" / "format-1" / "optimizers.pt"
     stored = torch.load(path, map_location=device, weights_only=True)[name]
@@ -110,24 +56,13 @@ def test_state_stored_in_format_1_still_resumes(name, device):
     assert_close(weights_in(run(optimizer, [3])), stored["after_one_more_step"])
 
 
-def test_foreign_or_newer_state_is_refused(make):
-    optimizer = run(make(new_weights()), [0])
-    before, newer = snapshot(optimizer), optimizer.state_dict()
-    assert newer["param_groups"][0]["format_version"] == 1
-    newer["param_groups"][0]["format_version"] = 2
-    with pytest.raises(ValueError, match="format_version 2"):
-        optimizer.load_state_dict(newer)
-    with pytest.raises(ValueError, match="another optimizer"):
-        optimizer.load_state_dict(torch.optim.SGD(new_weights()).state_dict())
-    assert_same(snapshot(optimizer), before)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_float32_arithmetic_rounded_once(make, dtype, device):
     if dtype == torch.float16 and AUTOMATIC[device.type] == "numba":
         pytest.skip("Numba has no float16, so the plain code serves it")
-    half = make([{"params": new_weights(dtype, device), "max_norm": None}])
-    full = make([{"params": new_weights(device=device), "max_norm": None}])
+    plainly = {"max_norm": None, "rounding": "nearest"}
+    half = make([{"params": new_weights(dtype, device)} | plainly])
+    full = make([{"params": new_weights(device=device)} | plainly])
     for seed in range(3):
         for wide, narrow in zip(weights_in(full), weights_in(half), strict=True):
             wide.data.copy_(narrow)
@@ -226,51 +161,12 @@ def test_a_step_tells_autograd_that_the_weights_changed(make):
         stale.backward()
 
 
-BAD_FOR_ALL = {"lr": [-1, math.nan, "fast"], "weight_decay": [-1, math.inf], "backend": ["cuda"]}
-BAD_FOR_LARS = {
-    "momentum": [-1],
-    "trust": [0],
-    "offset": [-1],
-    "min_ratio": [-1],
-    "max_ratio": [0, math.nan],
-    "nesterov": [True],
-    "larc": ["yes"],
-    "adapt": [None],
-}
-BAD_FOR_ADAM = {
-    "betas": [(0.9, 1.0), (0.9,), 0.9],
-    "eps": [-1],
-    "max_norm": [0, -1, math.nan],
-    "eps_on": ["root"],
-    "bias_correction": [True],
-    "lr_adaption": [True],
-    "lr_alpha": [-1],
-    "lr_normalized": ["no"],
-}
-
-
-@pytest.mark.parametrize("kind", [LARS, SparseAdam, RowwiseAdam])
-def test_a_bad_option_is_refused_by_name_wherever_it_is_set(kind):
-    for name, values in (BAD_FOR_ALL | (BAD_FOR_LARS if kind is LARS else BAD_FOR_ADAM)).items():
-        for value in values:
-            first, second, *_ = new_weights()
-            with pytest.raises(ValueError, match=name):
-                kind([first], **{"lr": 0.1, name: value})
-            optimizer = kind([first], lr=0.1)
-            with pytest.raises(ValueError, match=name):
-                optimizer.add_param_group({"params": [second], name: value})
-            optimizer.add_param_group({"params": [second]})
-            optimizer.param_groups[1][name] = value
-            with pytest.raises(ValueError, match=name):
-                run(optimizer, [0])
-            assert_same(first, new_weights()[0])
-
-
 @pytest.mark.parametrize("fault", ["sparse by element", "complex", "row too high", "row negative"])
-def test_a_bad_gradient_is_refused_before_anything_changes(make, fault):
-    optimizer = run(make(new_weights()), [0])
+@pytest.mark.parametrize("name", [name for name in MAKERS if "Adam" in name])
+def test_a_bad_gradient_is_refused_before_anything_changes(name, fault):
+    optimizer = run(MAKERS[name](new_weights()), [0])
     bad = nn.Parameter(torch.ones(2, 2, dtype=torch.complex64 if fault == "complex" else None))
-    optimizer.add_param_group({"params": [bad]})
+    optimizer.add_param_group({"params": [bad], "max_norm": 1.0})
     bad.grad = {
         "sparse by element": lambda: torch.ones(2, 2).to_sparse(),
         "complex": lambda: torch.ones_like(bad),
@@ -283,13 +179,6 @@ def test_a_bad_gradient_is_refused_before_anything_changes(make, fault):
     assert_same(snapshot(optimizer), before)
 
 
-def test_state_of_another_shape_is_refused(make):
-    saved = run(make(new_weights()), [0]).state_dict()
-    grown = make([nn.Parameter(torch.zeros(9, 3)), *new_weights()[1:]])
-    with pytest.raises(ValueError, match=r"parameter 0 is \(9, 3\), not \(5, 3\)"):
-        grown.load_state_dict(saved)
-
-
 @pytest.mark.parametrize("size", [1e20, 1e30])
 def test_a_huge_finite_gradient_makes_no_nan(make, size):
     weight = nn.Parameter(torch.ones(2, 2))
@@ -298,3 +187,33 @@ def test_a_huge_finite_gradient_makes_no_nan(make, size):
         weight.grad = torch.full((2, 2), value)
         optimizer.step()
     assert weight.isfinite().all()
+
+
+@pytest.mark.parametrize("gradient", [0.0, 1.0, math.nan])
+def test_a_step_at_rate_zero_changes_no_weight(make, gradient):
+    weight = nn.Parameter(torch.tensor([[3.0, 4.0], [6.0, 8.0]]))
+    optimizer = make([weight], lr=0.0)
+    weight.grad = torch.full_like(weight, gradient)
+    optimizer.step()
+    assert weight.tolist() == [[3, 4], [6, 8]]
+
+
+def test_maximizing_is_minimizing_the_negative(make):
+    up, down = make(new_weights(), maximize=True), make(new_weights(), maximize=False)
+    for seed in range(3):
+        run(up, [seed])
+        for weight, twin in zip(weights_in(down), weights_in(up), strict=True):
+            weight.grad = -twin.grad
+        down.step()
+    assert_same(snapshot(up), snapshot(down))
+
+
+def test_tensors_of_several_dtypes_and_layouts_share_a_group(make):
+    def mixed():
+        weights = [*new_weights(), *new_weights(torch.float64), *new_weights(torch.float16)]
+        weights[2] = nn.Parameter(weights[2].data.mT.contiguous().mT)
+        return weights
+
+    ours, plain = (run(make(mixed(), backend=name), range(2)) for name in ("auto", "torch"))
+    assert_close(weights_in(ours)[:8], weights_in(plain)[:8], rtol=1e-4, atol=1e-4)
+    assert_close(weights_in(ours)[8:], weights_in(plain)[8:], rtol=4e-3, atol=1e-3)

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -8,7 +9,6 @@ from torch.testing import assert_close
 from tests.optim import equations
 from trainstep.experiments import peers
 from trainstep.optim import LARS, lars_ratio
-from trainstep.parallel import launch, rank
 
 
 def stepped(weight, grad, **options):
@@ -91,60 +91,30 @@ def test_a_zero_gradient_moves_nothing_and_nan_shows():
         assert math.isnan(ratio.used)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "size"),
-    [
-        (torch.float16, 1e4),
-        (torch.float32, 1e30),
-        (torch.float32, 1e-30),
-        (torch.float64, 1e200),
-        (torch.float64, 1e-200),
-    ],
-)
-def test_norms_survive_extreme_values(dtype, size, device):
-    weight = torch.full((100,), size, dtype=dtype, device=device)
-    assert lars_ratio(weight, weight / 4, trust=1).item() == pytest.approx(4)
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("lr", [0.1, np.float32(0.5), torch.tensor(0.1), torch.tensor([0.1])])
+@pytest.mark.parametrize("kind", ["sparse by rows", "sparse by element", "complex"])
+def test_takes_the_gradients_and_rates_that_sgd_takes(kind, lr, maximize):
+    start, *grads = torch.randn(4, 4, 3, dtype=torch.complex64 if kind == "complex" else None)
+    ours, theirs = nn.Parameter(start.clone()), nn.Parameter(start.clone())
+    options = {"lr": lr, "momentum": 0.9, "maximize": maximize}
+    optimizers = LARS([ours], adapt=False, **options), torch.optim.SGD([theirs], **options)
+    for grad in grads:
+        if kind != "complex":
+            grad = grad.relu().to_sparse(1 if kind == "sparse by rows" else 2)
+        ours.grad, theirs.grad = grad, grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_close(ours, theirs)
 
 
-def test_norms_survive_a_very_long_tensor():
-    weight, grad = torch.full((2 * 10**7,), 0.1), torch.zeros(2 * 10**7)
-    grad[0] = 0.1
-    assert lars_ratio(weight, grad, trust=1).item() == pytest.approx(math.sqrt(2e7), rel=1e-7)
-
-
-def test_lars_ratio_names_mistakes():
-    with pytest.raises(ValueError, match=r"min_ratio .* max_ratio"):
-        lars_ratio(torch.ones(2), torch.ones(2), min_ratio=2, max_ratio=1)
-    with pytest.raises(ValueError, match="grad is"):
-        lars_ratio(torch.ones(2), torch.ones(3))
-
-
-def train_layers(dtype, shard):
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import init_device_mesh
-
-    torch.manual_seed(0)
-    # Five rows shard unevenly, and one row leaves a rank with nothing.
-    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1)).to(dtype)
-    inputs = torch.randn(4, 8, 3, dtype=dtype)
-    if shard:
-        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-        inputs = inputs.chunk(2, dim=1)[rank()]
-    options = {"lr": 1.0, "momentum": 0.9, "weight_decay": 0.01, "trust": 0.05, "max_ratio": 0.3}
-    optimizer = LARS(model.parameters(), **options)
-    for x in inputs:
-        saved, optimizer = optimizer.state_dict(), LARS(model.parameters(), **options)
-        optimizer.load_state_dict(saved)
+def test_the_ratios_follow_the_layers_that_step():
+    first, second = (nn.Parameter(torch.tensor([3.0, 4.0])) for _ in range(2))
+    optimizer, expected = LARS([first, second], lr=0.0, trust=1.0), {}
+    turns = [first, second], [first, second], [second], [first], [first, second]
+    for size, stepping in enumerate(turns, start=1):
         optimizer.zero_grad()
-        (model(x) - x[:, :1]).square().mean().backward()
+        for weight in stepping:
+            weight.grad, expected[weight] = weight.data / size, size
         optimizer.step()
-    weights = [p.full_tensor() if shard else p for p in model.parameters()]
-    return [w.detach() for w in weights], [optimizer.ratios()[p].raw for p in model.parameters()]
-
-
-@pytest.mark.cpu_only
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_two_fsdp_ranks_equal_one_process(dtype):
-    tolerance = 1000 * torch.finfo(dtype).eps
-    results = launch(train_layers, 2, dtype, True, backend="gloo")
-    assert_close(results, [train_layers(dtype, False)] * 2, rtol=tolerance, atol=tolerance)
+        assert {w: r.raw for w, r in optimizer.ratios().items()} == pytest.approx(expected)

@@ -4,7 +4,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.optim.equations import sparse_gradient
-from trainstep.optim import RowwiseAdam, SparseAdam, project_rows_
+from trainstep.optim import RowwiseAdam, SparseAdam
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
@@ -29,8 +29,9 @@ def test_the_bound_holds_as_stored_and_other_rows_keep_their_bits(kind, dtype, c
         optimizer.step()
     norms, inside = capped.double().norm(dim=1), free.double().norm(dim=1) <= cap
     assert 500 < inside.sum() < 1500
-    assert norms.max() <= cap * (1 + 1e-12)
-    assert norms[~inside].min() >= cap * (1 - 4 * torch.finfo(dtype).eps)
+    assert norms.max() <= cap
+    gaps = 10 if dtype == torch.float64 else 4  # float64 cannot round from a wider type
+    assert norms[~inside].min() >= cap * (1 - gaps * torch.finfo(dtype).eps)
     assert torch.equal(capped[inside], free[inside])
     assert_close(*(optimizer.state_dict()["state"] for optimizer in optimizers), rtol=0, atol=0)
 
@@ -42,28 +43,21 @@ def test_a_step_too_large_for_float16_is_still_projected():
     assert weight[0].tolist() == pytest.approx([-1.0] * 4, abs=1e-3)
 
 
-@pytest.mark.parametrize("shape", [(50,), (50, 3), (50, 2, 3), (40_000, 30)])
-def test_project_rows_equals_renorm(shape, device):
-    weight = nn.Parameter(torch.randn(shape, device=device))
-    expected = weight.data.reshape(shape[0], -1).renorm(2, 0, 1.2).view(shape)
-    assert project_rows_(weight, 1.2) is weight
-    assert_close(weight.data, expected)
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [1, 33, 1000])
+def test_rows_pressed_against_the_cap_never_pass_it(width, dtype, rounding, device):
+    weight = nn.Parameter(torch.randn(20, width).to(device, dtype))
+    optimizer = RowwiseAdam([weight], max_norm=0.7, rounding=rounding)
+    for lr in (10.0, 1e-2, 1e-4, 1e-7):
+        weight.grad, optimizer.param_groups[0]["lr"] = -weight.detach(), lr
+        optimizer.step()
+        norms = weight.double().norm(dim=1)
+        assert 0.7 * (1 - 1e-13 - 8 * torch.finfo(dtype).eps) < norms.min() <= norms.max() <= 0.7
 
 
-def test_project_rows_takes_chosen_rows_strides_and_huge_values():
-    weight = torch.tensor([[3e30, 6.0, 0.0], [4e30, 8.0, 0.0]]).T
-    project_rows_(weight, 1.0, rows=torch.tensor([2, 0, 0]))
-    assert_close(weight, torch.tensor([[0.6, 0.8], [6.0, 8.0], [0.0, 0.0]]))
-
-
-def test_mistakes_are_named_and_change_nothing():
-    weight = nn.Parameter(torch.full((2, 2), 5.0))
-    with pytest.raises(IndexError, match="row 2 is outside"):
-        project_rows_(weight, 1.0, torch.tensor([0, 2]))
-    with pytest.raises(TypeError, match="integer indices"):
-        project_rows_(weight, 1.0, torch.tensor([True, False]))
-    with pytest.raises(ValueError, match="max_norm"):
-        project_rows_(weight, 0)
-    with pytest.raises(ValueError, match=r"None for no limit.*FBGEMM"):
-        RowwiseAdam([weight], max_norm=0)
-    assert (weight == 5).all()
+def test_a_row_exactly_on_the_sphere_keeps_its_bits():
+    weight = nn.Parameter(torch.tensor([[3.0, 4.0], [0.0, -5.0]]))
+    weight.grad = torch.zeros_like(weight)
+    RowwiseAdam([weight], max_norm=5).step()
+    assert weight.tolist() == [[3, 4], [0, -5]]

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.optim import equations
 from tests.optim.equations import sparse_gradient
-from trainstep.optim import LARS, RowwiseAdam, SparseAdam
+from trainstep.optim import LAMB, LARS, RowwiseAdam, SparseAdam
 
 pytest.importorskip("hypothesis", reason="needs the dev extra")
 
@@ -49,6 +49,32 @@ def test_lars_follows_the_equations(seed, scale, options):
         rtol=1e-10,
         atol=1e-12,
     )
+
+
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@given(
+    seed=st.integers(0, 1000),
+    scale=st.sampled_from([0.0, 1e-3, 1.0, 1e3]),
+    options=st.fixed_dictionaries(
+        {
+            "lr": st.floats(1e-3, 0.5),
+            "betas": st.tuples(st.floats(0, 0.95), st.floats(0.5, 0.999)),
+            "eps": st.sampled_from([1e-6, 0.1]),
+            "weight_decay": st.floats(0, 0.1),
+            "min_ratio": st.sampled_from([0.0, 0.02]),
+            "max_ratio": st.sampled_from([1.0, math.inf]),
+        }
+    ),
+)
+def test_lamb_follows_the_equations(seed, scale, options):
+    start, *grads = np.random.default_rng(seed).normal(size=(5, 3, 2))
+    weight = nn.Parameter(torch.tensor(scale * start))
+    optimizer = LAMB([weight], **options)
+    for grad in grads:
+        weight.grad = torch.tensor(grad)
+        optimizer.step()
+    expected = equations.lamb(scale * start, grads, **options)
+    assert_close(weight.data.cpu().numpy(), expected, rtol=1e-10, atol=1e-12)
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)

@@ -115,8 +115,9 @@ def test_half_precision_repeats_are_summed_in_float32():
 def test_a_row_first_touched_at_step_1000(kind, correction, distance):
     weight = nn.Parameter(torch.zeros(2, 1))
     optimizer = kind([weight], lr=1.0, bias_correction=correction)
-    for row in [0] * 999 + [1]:
-        step(optimizer, weight, [row], [1.0])
+    step(optimizer, weight, [0], [1.0])
+    optimizer.state[weight]["step"] = 999
+    step(optimizer, weight, [1], [1.0])
     assert weight[1].item() == pytest.approx(-distance, abs=1e-3)
 
 
@@ -166,3 +167,29 @@ def test_two_ranks_equal_one_process_when_a_gradient_is_empty(kind, width, dtype
     results = launch(train_bag, 2, kind, width, dtype, True, backend="gloo")
     expected = [train_bag(kind, width, dtype, False)] * 2
     assert_close(results, expected, rtol=0, atol=100 * torch.finfo(dtype).eps)
+
+
+@both
+def test_row_counts_stay_right_while_the_global_count_is_used(kind):
+    weight = nn.Parameter(torch.zeros(3, 1))
+    optimizer = kind([weight], lr=1.0)
+    for correction, ids in [("row", [0]), ("global", [0, 1]), ("global", [1]), ("row", [1])]:
+        optimizer.param_groups[0]["bias_correction"], before = correction, weight[1].item()
+        step(optimizer, weight, ids, [1.0] * len(ids))
+    assert optimizer.state[weight]["row_steps"].tolist() == [2, 3, 0]
+    assert before - weight[1].item() == pytest.approx(1, rel=1e-5)
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("sparse_axes", [1, 2, 3])
+@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1), torch.tensor([0.1])])
+def test_takes_the_gradients_and_rates_that_pytorchs_takes(sparse_axes, lr, maximize):
+    start, *grads = torch.randn(5, 4, 3, 2)
+    ours, theirs = nn.Parameter(start.clone()), nn.Parameter(start.clone())
+    options = {"lr": lr, "maximize": maximize}
+    optimizers = SparseAdam([ours], **options), torch.optim.SparseAdam([theirs], **options)
+    for grad in grads:
+        ours.grad = theirs.grad = grad.relu().to_sparse(sparse_axes)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_close(ours, theirs)

@@ -14,13 +14,15 @@ interpreting = True  # too slow for training, so whoever trains turns it off
 
 def substitutes():
     """Each function that launches kernels, and plain code that has the same signature."""
+    from trainstep import rules
     from trainstep.kernels import cpu, gpu
-    from trainstep.loss import chunked
+
+    def kernel_in(package, name):
+        return getattr(import_module(f"{package.__name__}.{package.MODULES[name]}"), name)
 
     return {
-        gpu.adam.adam_step_: cpu.adam.adam_step_,
-        gpu.lars.lars_step_: cpu.lars.lars_step_,
-        gpu.softmax.score_chunk_: chunked.score_chunk_,
+        kernel_in(gpu, name): kernel_in(cpu, name) if name in cpu.MODULES else getattr(rules, name)
+        for name in gpu.MODULES
     }
 
 

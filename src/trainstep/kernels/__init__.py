@@ -1,6 +1,19 @@
-"""The fused steps: Numba on the CPU, Triton on CUDA. Neither is imported until it is used."""
+"""The rules, fused: Numba on the CPU, Triton on CUDA. Neither is imported until it is used.
 
-from trainstep.kernels.backends import BACKENDS, Backend, choose_backend
-from trainstep.kernels.interface import AdamStep, LarsStep, Layer, Table
+Each kernel has its rule's name and signature, and ``resolve`` chooses among the three.
+"""
 
-__all__ = ["BACKENDS", "AdamStep", "Backend", "LarsStep", "Layer", "Table", "choose_backend"]
+from trainstep.kernels.choosing import resolve
+from trainstep.kernels.released import AdamStep, Backend, LarsStep, Layer, Table, choose_backend
+from trainstep.rules.options import BACKENDS
+
+__all__ = [
+    "BACKENDS",
+    "AdamStep",
+    "Backend",
+    "LarsStep",
+    "Layer",
+    "Table",
+    "choose_backend",
+    "resolve",
+]

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from trainstep.kernels import Backend, choose_backend
+from trainstep.kernels import resolve
 from trainstep.loss.arguments import (
     Reduction,
     check_chunk_size,
@@ -22,6 +22,9 @@ from trainstep.loss.arguments import (
     counted_classes,
 )
 from trainstep.precision import wide_dtype
+from trainstep.rules.scoring import logit_gradient_, score_chunk_, smoothed_loss
+
+__all__ = ["chunked_cross_entropy", "logit_gradient_", "score_chunk_", "smoothed_loss"]
 
 Scorer = Callable[[Tensor, Tensor, Tensor, float, bool], tuple[Tensor, Tensor]]
 
@@ -32,40 +35,6 @@ class Gradients(NamedTuple):
     hidden: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
-
-
-def smoothed_loss(log_probs: Tensor, target: Tensor, smoothing: float) -> Tensor:
-    """−Σ q·log p for each row, where q = (1 − ε)·one_hot(target) + ε/V."""
-    loss = -log_probs.gather(1, target[:, None]).squeeze(1)
-    if smoothing:  # skipped at 0, where a logit of -inf would give 0 × inf
-        loss = (1 - smoothing) * loss - smoothing * log_probs.mean(dim=1)
-    return loss
-
-
-def logit_gradient_(log_probs: Tensor, target: Tensor, smoothing: float) -> Tensor:
-    """p − q for each row, written over ``log_probs``."""
-    grad = log_probs.exp_().sub_(smoothing / log_probs.size(1))
-    grad[torch.arange(len(target), device=target.device), target] -= 1 - smoothing
-    return grad
-
-
-def score_chunk_(
-    logits: Tensor, target: Tensor, upstream: Tensor, smoothing: float, differentiate: bool
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss and, if asked, the gradient of upstream·loss in place of the logits."""
-    logits = logits.to(upstream.dtype)  # at least float32
-    log_probs = torch.log_softmax(logits, dim=1, out=logits)
-    losses = smoothed_loss(log_probs, target, smoothing)
-    if differentiate:
-        logit_gradient_(log_probs, target, smoothing).mul_(upstream[:, None])
-    return losses, logits
-
-
-def scorer(backend: Backend | None) -> Scorer:
-    """``score_chunk_``, or the kernel that does the same."""
-    if backend is None:
-        return score_chunk_
-    return lambda *arguments: backend.run("score_chunk_", *arguments) or score_chunk_(*arguments)
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -115,46 +84,68 @@ class Options(NamedTuple):
     early_gradients: bool
 
 
+class Inputs(NamedTuple):
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    target: Tensor
+    counted: Tensor  # False where the target is ignored
+
+
+class Wanted(NamedTuple):
+    """Which gradients to make."""
+
+    hidden: bool = False
+    weight: bool = False
+    bias: bool = False
+
+
 def run_sweep(
-    inputs: tuple[Any, ...], upstream: Tensor, wanted: tuple[bool, ...], options: Options
+    inputs: Inputs, upstream: Tensor, wanted: Wanted, options: Options
 ) -> tuple[Tensor, Gradients]:
     """Allocate the wanted gradients and fill them, whatever autocast state the caller is in."""
     hidden, weight, bias, target, counted = inputs
     wide = wide_dtype(options.dtype)
     grads = Gradients(
-        torch.empty_like(hidden) if wanted[0] else None,
-        torch.zeros_like(weight, dtype=wide) if wanted[1] else None,
-        torch.zeros_like(bias, dtype=wide) if wanted[2] else None,
+        torch.empty_like(hidden) if wanted.hidden else None,
+        torch.zeros_like(weight, dtype=wide) if wanted.weight else None,
+        torch.zeros_like(bias, dtype=wide) if bias is not None and wanted.bias else None,
     )
     weight, bias = weight.to(options.dtype), None if bias is None else bias.to(options.dtype)
     upstream = torch.where(counted, upstream.to(wide), 0)
+    smoothing, chunk_size, score = options.smoothing, options.chunk_size, options.score
     with torch.autocast(hidden.device.type, enabled=False):
-        how = options.smoothing, options.chunk_size, options.score
-        losses = sweep(hidden, weight, bias, target, upstream, grads, *how)
+        losses = sweep(hidden, weight, bias, target, upstream, grads, smoothing, chunk_size, score)
     return torch.where(counted, losses, 0), grads
 
 
 class ChunkedLoss(torch.autograd.Function):
-    """Takes (hidden, weight, bias, target, counted, options)."""
-
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        inputs, options = arguments[:-1], arguments[-1]
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        counted: Tensor,
+        options: Options,
+    ) -> Tensor:
+        inputs = Inputs(hidden, weight, bias, target, counted)
         ctx.save_for_backward(*inputs)
-        ctx.options = options
+        ctx.options, ctx.wanted = options, Wanted(*ctx.needs_input_grad[:3])
         # A sum's upstream gradient is one number, so make the gradients now and scale them later.
-        wanted = ctx.needs_input_grad if options.early_gradients else (False, False, False)
-        losses, grads = run_sweep(inputs, inputs[0].new_ones(()), wanted, options)
+        wanted_now = ctx.wanted if options.early_gradients else Wanted()
+        losses, grads = run_sweep(inputs, hidden.new_ones(()), wanted_now, options)
         ctx.grads = grads if options.early_gradients else None
         return losses.sum() if options.summed else losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
+        inputs = Inputs(*ctx.saved_tensors)
         grads, ctx.grads = ctx.grads, None  # given away, not copied; a second backward recomputes
         if grads is None:
-            _, grads = run_sweep(inputs, upstream, ctx.needs_input_grad, ctx.options)
+            _, grads = run_sweep(inputs, upstream, ctx.wanted, ctx.options)
         else:
             grads = [None if grad is None else grad.mul_(upstream) for grad in grads]
         return *grads, None, None, None
@@ -207,8 +198,8 @@ def chunked_cross_entropy(
         )
     classes, counted = counted_classes(target, len(weight), ignore_index, hidden.device)
     # On a CPU the matrix products take nearly all the time, so there is no kernel for it.
-    plain = backend == "auto" and not hidden.is_cuda
-    score = scorer(None if plain else choose_backend(backend, [hidden, weight, classes]))
+    backend = "torch" if backend == "auto" and not hidden.is_cuda else backend
+    score = resolve(score_chunk_, backend, [hidden, weight, classes])
 
     dtype, summed = compute_dtype(hidden, weight, bias), reduction != "none"
     # float16 must wait for the loss scale, which arrives with the upstream gradient.

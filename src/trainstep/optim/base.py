@@ -1,105 +1,139 @@
-"""What our optimizers share: checking before changing, and state that loads bit for bit."""
+"""What our optimizers share: options from their rule, and planning a step before taking it."""
 
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Concatenate, ParamSpec
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from trainstep.formats import VERSIONS
-from trainstep.kernels import Backend
+from trainstep.optim import saving
+from trainstep.optim.foreign import refuse_foreign_options
+from trainstep.rules.options import StepOptions
+from trainstep.rules.rounding import noise_key
 
+# As PyTorch stores them. The rules get typed values.
 Group = dict[str, Any]
-Work = dict[Tensor, Backend | None]  # the tensors to step, each with its kernels or with none
+State = dict[str, Any]
+P = ParamSpec("P")
 
 
-class CheckedOptimizer(torch.optim.Optimizer):
-    """A subclass says how to check a group and a gradient, choose kernels, and update a group."""
+def constructor(options: Callable[P, StepOptions]) -> Callable[Concatenate[Any, ParamsT, P], None]:
+    """An ``__init__`` that takes ``params`` and then these options, which are written only once."""
 
-    algorithm: str  # stored with the state, so that another optimizer's is refused
-    shaped_like_weight: str  # the entry of the state that shows whether it fits a parameter
+    def __init__(self: Any, params: ParamsT, *args: P.args, **kwargs: P.kwargs) -> None:
+        self.start(params, options(*args, **kwargs))
 
-    def __init__(self, params: ParamsT, defaults: Group) -> None:
-        self.check_group(defaults)
+    own = list(inspect.signature(__init__).parameters.values())[:2]
+    signature = inspect.Signature([*own, *inspect.signature(options).parameters.values()])
+    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    __init__.__doc__ = options.__doc__
+    return __init__
+
+
+class RuleOptimizer(torch.optim.Optimizer):
+    """A subclass turns a group into calls of its rule (``plan``), and makes them (``execute``)."""
+
+    algorithm: ClassVar[str]  # stored with the state, so that another optimizer's is refused
+    options_type: ClassVar[type[StepOptions]]
+    shaped_like_weight: ClassVar[str]  # the entry of the state that shows whether it fits
+    learned: ClassVar[Group] = {}  # what a group holds besides its options, as it starts
+
+    def start(self, params: ParamsT, options: StepOptions) -> None:
         # In the groups, because tools that shard or rebuild a state dict drop other top-level keys.
         stamp = {"algorithm": self.algorithm, "format_version": VERSIONS["optimizer"]}
-        super().__init__(params, defaults | stamp)
+        super().__init__(params, vars(options) | self.learned | stamp)
 
-    def check_group(self, group: Group) -> None:
+    def plan(self, group: Group, options: Any, weights: list[Tensor]) -> Any:
+        """Check the gradients, make any missing state and choose the kernels, but move nothing."""
         raise NotImplementedError
 
-    def check_gradient(self, grad: Tensor) -> None:
+    def execute(self, plans: list[Any]) -> None:
         raise NotImplementedError
 
-    def choose_backend(self, group: Group, weight: Tensor) -> Backend | None:
-        raise NotImplementedError
-
-    def update_group(self, group: Group, work: Work) -> None:
-        raise NotImplementedError
+    def options_of(self, group: Group) -> Any:
+        options = self.options_type.from_group(group)
+        refuse_foreign_options(group, options, self.algorithm)
+        return options
 
     def add_param_group(self, param_group: Group) -> None:
-        self.check_group(self.defaults | param_group)
+        self.options_of(self.defaults | param_group)
         super().add_param_group(param_group)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. If any option or gradient is refused, nothing has changed."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        plans = [(group, self.plan(group)) for group in self.param_groups]
-        for group, work in plans:
-            if work:
-                self.update_group(group, work)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if torch.compiler.is_compiling() and all(map(self.is_traceable, self.param_groups)):
+            self.take_step()
+        else:
+            self.take_step_uncompiled()
         return loss
 
-    def plan(self, group: Group) -> Work:
-        self.check_group(group)
-        work = {}
-        for param in group["params"]:
-            if param.grad is not None:
-                if not param.is_floating_point():
-                    raise TypeError(f"{self.algorithm} needs real parameters, got {param.dtype}")
-                self.check_gradient(param.grad)
-                work[param] = self.choose_backend(group, param)
-        return work
+    def is_traceable(self, group: Group) -> bool:
+        """Whether one graph of the plain rule can serve every step of this group."""
+        plain = group["backend"] in ("auto", "torch") and group["rounding"] == "nearest"
+        return plain and not any(p.grad is not None and p.grad.is_sparse for p in group["params"])
 
-    def check_saved(self, saved: dict[str, Any]) -> None:
-        for group in saved["param_groups"]:
-            if group.get("algorithm") != self.algorithm:
-                owner = group.get("algorithm", "another optimizer")
-                raise ValueError(f"this state is for {owner}, not {self.algorithm}")
-            if group["format_version"] > VERSIONS["optimizer"]:
-                raise ValueError(
-                    f"format_version {group['format_version']} needs a newer trainstep"
-                )
-            self.check_group(group)
-        keys = (key for group in saved["param_groups"] for key in group["params"])
-        params = (param for group in self.param_groups for param in group["params"])
-        for key, param in zip(keys, params, strict=False):  # PyTorch checks the counts
-            shape = saved["state"].get(key, {}).get(self.shaped_like_weight, param).shape
-            if shape != param.shape:
-                raise ValueError(
-                    f"parameter {key} is {tuple(param.shape)}, not {tuple(shape)} as saved"
-                )
+    def take_step(self) -> None:
+        plans = []
+        for group in self.param_groups:
+            options = self.options_of(group)
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                plans.append(self.plan(group, options, weights))
+        self.execute(plans)
+
+    @torch._disable_dynamo
+    def take_step_uncompiled(self) -> None:
+        known = len(self.state)
+        try:
+            self.take_step()
+        except (ValueError, TypeError, IndexError):
+            for weight in list(self.state)[known:]:  # a refused step leaves no new state
+                del self.state[weight]
+            raise
+
+    def noise_keys(self, options: StepOptions, weights: Sequence[Tensor]) -> list[int | None]:
+        """Each weight's key for stochastic rounding in this step, or ``None``."""
+        if options.rounding == "nearest":
+            return [None] * len(weights)
+        every = (weight for group in self.param_groups for weight in group["params"])
+        places = {id(weight): place for place, weight in enumerate(every)}
+        return [
+            noise_key(options.rounding_seed, self.state[weight]["step"], places[id(weight)])
+            for weight in weights
+        ]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Like PyTorch's, but state keeps its dtype instead of being cast to its parameter's."""
         saved: dict[str, Any] = {}
 
-        def check(_: Any, after_other_hooks: dict[str, Any]) -> None:
-            self.check_saved(after_other_hooks)
-            saved.update(after_other_hooks)
-
-        def undo_casts(_: Any) -> None:
-            for old, new in zip(saved["param_groups"], self.param_groups, strict=True):
-                for key, param in zip(old["params"], new["params"], strict=True):
-                    for name, value in saved["state"].get(key, {}).items():
-                        if isinstance(value, Tensor):
-                            self.state[param][name] = value.to(param.device, copy=True)
+        def check(_: Any, after_other_hooks: dict[str, Any]) -> dict[str, Any]:
+            saving.check_saved(after_other_hooks, self, self.algorithm, self.shaped_like_weight)
+            for group in after_other_hooks["param_groups"]:
+                self.options_of(group)
+            states = after_other_hooks["state"]
+            saved.update(after_other_hooks, state={k: saving.migrated(states[k]) for k in states})
+            return saved
 
         with (
             self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(undo_casts, prepend=True),
+            self.register_load_state_dict_post_hook(
+                lambda _: saving.undo_casts(saved, self), prepend=True
+            ),
         ):
             super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Loading and unpickling both end here, and bring an older state up to date."""
+        super().__setstate__(state)
+        for group in (self.defaults, *self.param_groups):
+            group |= vars(self.options_type.from_group(group)) | group
+            group["format_version"] = VERSIONS["optimizer"]
+        for weight, stored in self.state.items():
+            self.state[weight] = saving.migrated(stored)

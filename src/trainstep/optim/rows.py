@@ -1,48 +1,68 @@
-"""Reading and writing the rows that a gradient touches. A row is an index of the first axis."""
+"""From a parameter and its ``.grad`` to the table and the rows that the Adam rule takes."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from trainstep.kernels.pages import zeros_on_huge_pages
+from trainstep.optim.base import State
 from trainstep.precision import wide_dtype
+from trainstep.rules.adam import AdamOptions, AdamState, Table
+from trainstep.rules.rows import RowGradient, rows_and_width
 
 
-class Rows(NamedTuple):
-    """Some rows of a table that is zero elsewhere."""
-
-    ids: Tensor | None  # sorted and distinct; None means every row
-    values: Tensor  # (rows, numbers in a row)
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    x = torch.atleast_1d(x)
-    return x.reshape(len(x), math.prod(x.shape[1:]))
-
-
-def read_rows(table: Tensor, ids: Tensor | None) -> Tensor:
-    """These rows as a matrix. It may share memory with the table, so do not change it."""
-    return as_matrix(table if ids is None else table.index_select(0, ids))
+def check_gradient(weight: Tensor, algorithm: str) -> None:
+    grad = weight.grad
+    assert grad is not None
+    if not weight.is_floating_point():
+        raise TypeError(f"{algorithm} needs real parameters, got {weight.dtype}")
+    if hasattr(grad, "full_tensor"):
+        raise TypeError(f"{algorithm} does not take sharded parameters")
+    if grad.layout not in (torch.strided, torch.sparse_coo):
+        raise TypeError(f"{algorithm} needs dense or sparse COO gradients, got {grad.layout}")
 
 
-def write_rows_(table: Tensor, ids: Tensor | None, values: Tensor) -> None:
-    if ids is None:
-        table.copy_(values.reshape(table.shape))
-    else:
-        table.index_copy_(0, ids, values.reshape(len(ids), *table.shape[1:]))
+def complete_state_(state: State, weight: Tensor, options: AdamOptions) -> None:
+    if not state:
+        dtype = wide_dtype(weight.dtype)
+        state["step"] = 0
+        state["exp_avg"] = zeros_on_huge_pages(weight, dtype)
+        if options.rowwise:
+            state["exp_avg_sq"] = weight.new_zeros(rows_and_width(weight)[0], dtype=dtype)
+        else:
+            state["exp_avg_sq"] = zeros_on_huge_pages(weight, dtype)
+    if options.bias_correction == "row" and "row_steps" not in state:
+        shape = rows_and_width(weight)[:1]
+        state["row_steps"] = weight.new_full(shape, state["step"], dtype=torch.long)
 
 
-def check_row_ids(ids: Tensor, rows: int) -> None:
-    for extreme in torch.stack(ids.aminmax()).tolist() if ids.numel() else ():
-        if not 0 <= extreme < rows:
-            raise IndexError(f"row {extreme} is outside a table of {rows} rows")
+def as_rows(
+    weight: Tensor, state: State, key: int | None, options: AdamOptions
+) -> tuple[Table, RowGradient]:
+    grad = weight.grad
+    assert grad is not None
+    typed = AdamState(state["step"], state["exp_avg"], state["exp_avg_sq"], state.get("row_steps"))
+    table = Table(weight, typed, key)
+    if not grad.is_sparse:
+        return table, RowGradient(None, grad)
+    if grad.sparse_dim() == 1:
+        return table, RowGradient(grad._indices()[0], grad._values())
+    return by_element(table, grad, options)
 
 
-def merge_rows(grad: Tensor) -> Rows:
-    """One summed gradient for each distinct row, in at least float32. ``grad`` is not changed."""
-    wide = grad.to(wide_dtype(grad.dtype))
-    if not wide.is_sparse:
-        return Rows(None, as_matrix(wide))
-    merged = wide.coalesce()  # sorts the ids and adds up the repeats
-    return Rows(merged.indices()[0], as_matrix(merged.values()))
+def by_element(table: Table, grad: Tensor, options: AdamOptions) -> tuple[Table, RowGradient]:
+    """For a gradient that is sparse in several axes, those axes together number the rows."""
+    weight, state, axes = table.weight, table.state, grad.sparse_dim()
+    by_rows = options.rowwise or options.max_norm or options.lr_adaption
+    if by_rows or state.row_steps is not None or not weight.is_contiguous():
+        raise TypeError(
+            "a gradient that is not sparse by whole rows needs SparseAdam, a contiguous weight, "
+            "and none of max_norm, lr_adaption and bias_correction='row'"
+        )
+    ids = grad._indices().new_zeros(grad._nnz())
+    for size, index in zip(grad.shape, grad._indices(), strict=False):
+        ids = ids * size + index
+    shape = math.prod(grad.shape[:axes]), *grad.shape[axes:]
+    flat = AdamState(state.step, state.exp_avg.view(shape), state.exp_avg_sq.view(shape))
+    return Table(weight.view(shape), flat, table.noise_key), RowGradient(ids, grad._values())

@@ -1,171 +1,124 @@
-"""Adam that touches only the rows with a gradient, with a second moment per element or per row.
+"""Sparse and row-wise Adam as PyTorch optimizers. The rule is in ``trainstep.rules.adam``."""
 
-For each distinct touched row, with g the sum of its gradients and t the step::
-
-    m = β₁m + (1−β₁)g
-    v = β₂v + (1−β₂)g²                                 row-wise: mean(g²)
-    u = √(1−β₂ᵗ)/(1−β₁ᵗ) · m/(√v + ε)                  eps_on="raw"
-    u = (m/(1−β₁ᵗ)) / (√(v/(1−β₂ᵗ)) + ε)               eps_on="corrected"
-    w = w − lr·(u + weight_decay·w), and then the row is capped at max_norm
-
-These are Caffe2's ``SparseAdam`` and ``RowWiseSparseAdam``, and FBGEMM's ``PARTIAL_ROWWISE_ADAM``.
-"""
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from trainstep.kernels import Backend
-from trainstep.kernels.pages import zeros_on_huge_pages
-from trainstep.optim.adaption import adapted_factor, agreement
-from trainstep.optim.base import CheckedOptimizer, Group, Work
-from trainstep.optim.fused import adam_backend, fused_adam_, fused_merge, gradient_of
-from trainstep.optim.max_norm import MAX_NORM, project
-from trainstep.optim.options import BACKEND, FLAG, NOT_NEGATIVE, Rule, check_options, one_of
-from trainstep.optim.rows import Rows, check_row_ids, merge_rows, read_rows, write_rows_
-from trainstep.precision import wide_dtype
-
-RULES = {
-    "lr": NOT_NEGATIVE,
-    "betas": Rule("two numbers in [0, 1)", lambda b: len(b) == 2 and all(0 <= x < 1 for x in b)),
-    "eps": NOT_NEGATIVE,
-    "weight_decay": NOT_NEGATIVE,
-    "max_norm": MAX_NORM,
-    "eps_on": one_of("raw", "corrected"),
-    "bias_correction": one_of("global", "row"),
-    "lr_adaption": one_of(None, "hypergradient", "caffe2"),
-    "lr_alpha": NOT_NEGATIVE,
-    "lr_normalized": FLAG,
-    "backend": BACKEND,
-}
+from trainstep.kernels.choosing import resolve
+from trainstep.kernels.layout import table_operands
+from trainstep.optim.adaption import compare_with_last_moves, is_built_by_zero, keep_moves
+from trainstep.optim.base import Group, RuleOptimizer, constructor
+from trainstep.optim.batching import Call, plan_calls
+from trainstep.optim.rows import as_rows, check_gradient, complete_state_
+from trainstep.optim.waiting import read_together
+from trainstep.rules.adam import AdamOptions, RowwiseAdamOptions, Table, adam_step_
+from trainstep.rules.adaption import adapted_factor, agreement, compare
+from trainstep.rules.options import StepOptions
+from trainstep.rules.rows import RowGradient, Rows, check_row_ids, merge_rows, rows_and_width
 
 
-def complete_state_(state: Group, weight: Tensor, group: Group, rowwise: bool) -> None:
-    dtype, rows = wide_dtype(weight.dtype), len(weight) if weight.dim() else 1
-    if not state:
-        state["step"] = 0
-        state["exp_avg"] = zeros_on_huge_pages(weight, dtype)
-        state["exp_avg_sq"] = (
-            weight.new_zeros(rows, dtype=dtype) if rowwise else zeros_on_huge_pages(weight, dtype)
-        )
-    if group["bias_correction"] == "row" and "row_steps" not in state:
-        state["row_steps"] = weight.new_full((rows,), state["step"], dtype=torch.long)
+class Plan(NamedTuple):
+    group: Group
+    options: AdamOptions
+    weights: list[Tensor]
+    tables: list[Table]
+    grads: list[RowGradient]
+    calls: list[Call]
 
 
-def update_moments_(state: Group, grad: Rows, group: Group, rowwise: bool) -> tuple[Tensor, Tensor]:
-    """Move the touched rows' running means toward g and g², and return them."""
-    (beta1, beta2), (ids, g) = group["betas"], grad
-    square = (1 - beta2) * g * g
-    if rowwise:
-        square = square.mean(dim=1, keepdim=True)
-    m = beta1 * read_rows(state["exp_avg"], ids) + (1 - beta1) * g
-    v = beta2 * read_rows(state["exp_avg_sq"], ids) + square
-    write_rows_(state["exp_avg"], ids, m)
-    write_rows_(state["exp_avg_sq"], ids, v)
-    return m, v
+def merged(table: Table, grad: RowGradient, backend: str) -> Rows:
+    merge = resolve(merge_rows, backend, [grad.values])
+    return merge(grad, rows_and_width(table.weight)[0])
 
 
-def count_step_(state: Group, ids: Tensor | None, group: Group) -> Tensor:
-    """The t of the bias correction: all the steps so far, or those that touched each row."""
-    state["step"] += 1
-    if group["bias_correction"] == "global":
-        return torch.tensor(state["step"], dtype=torch.float64)
-    counts = read_rows(state["row_steps"], ids) + 1
-    write_rows_(state["row_steps"], ids, counts)
-    return counts.double()
+class LazyAdam(RuleOptimizer):
+    """The steps of both optimizers: check the ids, learn the rate, and call the rule."""
 
-
-def direction(m: Tensor, v: Tensor, t: Tensor, group: Group) -> Tensor:
-    """Adam's u. A row-wise ``v`` is one column, which broadcasts along the row."""
-    first, second = ((1 - beta**t).to(m.dtype) for beta in group["betas"])
-    eps = group["eps"] if group["eps_on"] == "raw" else group["eps"] * second.sqrt()
-    return m / (v.sqrt() + eps) * (second.sqrt() / first)
-
-
-def move_rows_(weight: Tensor, u: Rows, lr: float, group: Group) -> None:
-    """Step the touched rows, and cap them before they are stored."""
-    rows = read_rows(weight, u.ids).to(u.values.dtype)
-    rows = rows.sub(u.values.add(rows, alpha=group["weight_decay"]), alpha=lr)
-    if group["max_norm"] is not None:
-        rows = project(rows, group["max_norm"], weight.dtype)
-    write_rows_(weight, u.ids, rows.to(weight.dtype))
-
-
-class LazyAdam(CheckedOptimizer):
-    """The pipeline of both optimizers: merge repeated rows, moments, rate, update, project."""
-
-    rowwise: bool
     shaped_like_weight = "exp_avg"
+    learned: ClassVar[Group] = {"lr_factor": 1.0}
+    sees_one_ranks_share = False
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        *,
-        weight_decay: float = 0.0,
-        max_norm: float | None = None,
-        eps_on: str = "raw",
-        bias_correction: str = "global",
-        lr_adaption: str | None = None,
-        lr_alpha: float = 0.01,
-        lr_normalized: bool = True,
-        backend: str = "auto",
-    ) -> None:
-        given = locals()
-        super().__init__(params, {name: given[name] for name in RULES} | {"lr_factor": 1.0})
+    def start(self, params: ParamsT, options: StepOptions) -> None:
+        self.sees_one_ranks_share = is_built_by_zero()
+        super().start(params, options)
 
-    def check_group(self, group: Group) -> None:
-        check_options(group, RULES)
+    def options_of(self, group: Group) -> AdamOptions:
+        options: AdamOptions = super().options_of(group)
+        if options.lr_adaption and self.sees_one_ranks_share:
+            raise ValueError(
+                "lr_adaption needs all of a group's tensors, and ZeroRedundancyOptimizer gives "
+                "each rank only some: use this optimizer without it"
+            )
+        return options
 
-    def check_gradient(self, grad: Tensor) -> None:
-        if hasattr(grad, "full_tensor"):
-            raise TypeError(f"{self.algorithm} does not take sharded parameters")
-        if grad.is_sparse and grad.sparse_dim() == 1:
-            check_row_ids(grad._indices(), len(grad))
-        elif grad.layout != torch.strided:
-            raise TypeError(f"{self.algorithm} needs gradients that are dense, or sparse by rows")
+    def is_traceable(self, group: Group) -> bool:
+        return not group["lr_adaption"] and super().is_traceable(group)
 
-    def choose_backend(self, group: Group, weight: Tensor) -> Backend | None:
-        return adam_backend(group, weight, self.state.get(weight, {}))
+    def plan(self, group: Group, options: AdamOptions, weights: list[Tensor]) -> Plan:
+        for weight in weights:
+            check_gradient(weight, self.algorithm)
+            complete_state_(self.state[weight], weight, options)
+        tables, grads = [], []
+        for weight, key in zip(weights, self.noise_keys(options, weights), strict=True):
+            table, grad = as_rows(weight, self.state[weight], key, options)
+            tables.append(table)
+            grads.append(grad)
+        operands = table_operands(tables, grads, options.backend)
+        calls = plan_calls(adam_step_, options.backend, operands)
+        return Plan(group, options, weights, tables, grads, calls)
 
-    def update_table(
-        self, weight: Tensor, merged: Rows | None, lr: float, group: Group, backend: Backend | None
-    ) -> Rows:
-        """Step one table, and return u. A kernel keeps u only if it is given ``merged``."""
-        state = self.state[weight]
-        complete_state_(state, weight, group, self.rowwise)
-        if backend and (u := fused_adam_(backend, weight, merged, state, lr, group, self.rowwise)):
-            return u
-        grad = merged or merge_rows(gradient_of(weight))
-        m, v = update_moments_(state, grad, group, self.rowwise)
-        u = Rows(grad.ids, direction(m, v, count_step_(state, grad.ids, group), group))
-        move_rows_(weight, u, lr, group)
-        return u
+    def execute(self, plans: list[Plan]) -> None:
+        """All that Python must know beforehand is read at once, so a GPU is waited for once."""
+        listed = [
+            (table, grad.ids)
+            for plan in plans
+            for table, grad in zip(plan.tables, plan.grads, strict=True)
+            if grad.ids is not None and grad.ids.numel()
+        ]
+        extremes = [torch.stack(ids.aminmax()) for _, ids in listed]
+        sums = [self.merged_gradients(plan) for plan in plans]
+        comparisons = [
+            compare_with_last_moves(plan.group, self.state, grads)
+            if plan.options.lr_adaption == "hypergradient"
+            else []
+            for plan, grads in zip(plans, sums, strict=True)
+        ]
+        numbers = iter(read_together(extremes + [c for each in comparisons for c in each]))
+        for table, _ in listed:
+            check_row_ids([int(extreme) for extreme in next(numbers)], table.weight.size(0))
+        for plan, grads, each in zip(plans, sums, comparisons, strict=True):
+            self.update(plan, grads, [next(numbers) for _ in each])
 
-    def update_group(self, group: Group, work: Work) -> None:
-        mode, cosine = group["lr_adaption"], group["lr_normalized"]
-        grads = {p: fused_merge(p, backend) for p, backend in work.items()} if mode else {}
-        previous = self.take_last_directions(group)
+    def merged_gradients(self, plan: Plan) -> dict[Tensor, Rows]:
+        """Only rate adaption needs them. Otherwise a kernel merges as it goes."""
+        if not plan.options.lr_adaption:
+            return {}
+        work = zip(plan.weights, plan.tables, plan.grads, strict=True)
+        return {weight: merged(table, grad, plan.options.backend) for weight, table, grad in work}
+
+    def update(self, plan: Plan, sums: dict[Tensor, Rows], comparisons: list[list[float]]) -> None:
+        group, options, mode = plan.group, plan.options, plan.options.lr_adaption
         if mode == "hypergradient":
-            group["lr_factor"] = adapted_factor(group, agreement(grads, previous, cosine))
-
-        lr, directions = float(group["lr"]) * group["lr_factor"], {}
-        for weight, backend in work.items():
-            u = self.update_table(weight, grads.get(weight), lr, group, backend)
-            if mode == "hypergradient":
-                self.state[weight].update(last_rows=u.ids, last_direction=u.values)
-            elif mode == "caffe2":
-                directions[weight] = u
-
+            self.learn_rate(plan, comparisons)
+        if group["lr_factor"] != 1:
+            options = replace(options, lr=options.lr * group["lr_factor"])
+        grads = [RowGradient(*rows) for rows in sums.values()] if mode else plan.grads
+        moves: dict[Tensor, Rows] = {}
+        for call in plan.calls:
+            taken = call.function(call.pick(plan.tables), call.pick(grads), options)
+            moves.update(zip(call.pick(plan.weights), taken, strict=False))
+        for weight in plan.weights:
+            self.state[weight]["step"] += 1
+        keep_moves(group, self.state, moves if mode == "hypergradient" else {})
         if mode == "caffe2":
-            group["lr_factor"] = adapted_factor(group, agreement(grads, directions, cosine))
+            self.learn_rate(plan, read_together([compare(sums[w], moves[w]) for w in sums]))
 
-    def take_last_directions(self, group: Group) -> dict[Tensor, Rows]:
-        """Remove them from the state: a tensor that skips this step has none for the next."""
-        states = {p: self.state[p] for p in group["params"] if "last_rows" in self.state.get(p, ())}
-        return {p: Rows(s.pop("last_rows"), s.pop("last_direction")) for p, s in states.items()}
+    def learn_rate(self, plan: Plan, comparisons: list[list[float]]) -> None:
+        signal = agreement(comparisons, plan.options)
+        plan.group["lr_factor"] = adapted_factor(plan.group["lr_factor"], signal, plan.options)
 
     def effective_lrs(self) -> list[float]:
         """Each group's ``lr`` times the factor that it has learned."""
@@ -175,27 +128,8 @@ class LazyAdam(CheckedOptimizer):
 class SparseAdam(LazyAdam):
     """Adam on the rows that have a gradient. Other rows, and their state, keep their exact bits.
 
-    Gradients may be dense, which touches every row, or sparse by rows, as from ``nn.Embedding`` and
-    ``nn.EmbeddingBag``. Every option may differ between groups.
-
-    Args:
-        params: Parameters or groups, as for any PyTorch optimizer.
-        lr: The learning rate.
-        betas: The decay of the running means of g and of g².
-        eps: Keeps the denominator from zero.
-        weight_decay: Decoupled, as in AdamW, and applied to touched rows only.
-        max_norm: After the update, cap each touched row at this norm. In a vector, each element
-            is a row. See also :func:`project_rows_`.
-        eps_on: ``"raw"`` adds ε before bias correction, as Caffe2 and ``torch.optim.SparseAdam``
-            do; ``"corrected"`` adds it after, as FBGEMM and ``torch.optim.Adam`` do.
-        bias_correction: t counts all steps (``"global"``), or those that touched the row
-            (``"row"``), at the cost of one integer a row.
-        lr_adaption: ``None``, ``"hypergradient"`` or ``"caffe2"``. The group learns a factor on its
-            ``lr``; a change that would leave the factor at or below zero halves it instead.
-        lr_alpha: How fast the rate adapts.
-        lr_normalized: Adapt by the cosine, multiplying the rate, rather than by the dot product.
-        backend: ``"numba"`` or ``"triton"`` for a fused kernel, ``"torch"`` for this module's code,
-            or ``"auto"`` for the device's kernel wherever it can serve.
+    Gradients may be dense, which touches every row, or sparse, as from ``nn.Embedding`` and
+    ``nn.EmbeddingBag``.
 
     >>> table = torch.nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, sparse=True)
     >>> optimizer = SparseAdam(table.parameters(), lr=0.1)
@@ -207,7 +141,8 @@ class SparseAdam(LazyAdam):
             [-0.1000, -0.1000]])
     """
 
-    algorithm, rowwise = "SparseAdam", False
+    algorithm, options_type = "SparseAdam", AdamOptions
+    __init__ = constructor(AdamOptions)
 
 
 class RowwiseAdam(LazyAdam):
@@ -223,4 +158,5 @@ class RowwiseAdam(LazyAdam):
     tensor([[-0.8485, -1.1314]])
     """
 
-    algorithm, rowwise = "RowwiseAdam", True
+    algorithm, options_type = "RowwiseAdam", RowwiseAdamOptions
+    __init__ = constructor(AdamOptions)

@@ -5,14 +5,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainstep.experiments.bandwidth import against_the_floor
 from trainstep.experiments.peers import fbgemm_table
 from trainstep.experiments.registry import Setting
 from trainstep.experiments.sparse_workload import Case, Workload
-from trainstep.kernels.backends import AUTOMATIC
+from trainstep.kernels.choosing import AUTOMATIC
 from trainstep.optim import RowwiseAdam
+from trainstep.rules import AdamState, RowGradient, Rows, RowwiseAdamOptions, merge_rows
+from trainstep.rules.adam import direction, update_moments_
 
 SEED, ROUNDS, MAX_NORM = 0, 33, 1.0
 USUAL = Case(rows=10**6, width=128, ids=65_536)
@@ -20,12 +22,14 @@ CASES = {
     "uniform": USUAL,
     "Zipf": USUAL._replace(skewed=True),
     "width 16": USUAL._replace(width=16),
+    "width 129": USUAL._replace(width=129),
     "width 512": USUAL._replace(width=512),
     "256 ids": USUAL._replace(ids=256),
     "10 × ids": USUAL._replace(ids=10 * USUAL.ids),
     "10 × rows": USUAL._replace(rows=10 * USUAL.rows),
 }
 CPU_BYTES = 14e9
+OPTIONS = RowwiseAdamOptions(max_norm=MAX_NORM)
 
 
 def fits(case: Case, tables: int, device: torch.device) -> bool:
@@ -52,6 +56,32 @@ def fbgemm_step(workload: Workload) -> Callable[[], None] | None:
     return lambda: torch.autograd.backward([edges.pop()], [workload.values])
 
 
+def step_merged_rows_(weight: Tensor, state: AdamState, grad: Rows, t: Tensor) -> None:
+    """The plain rule after its merge, with a cap that has no branch, so that it is one graph."""
+    m, v = update_moments_(state, grad, OPTIONS)
+    rows = weight[grad.ids] - OPTIONS.lr * direction(m, v, t, OPTIONS)
+    weight[grad.ids] = rows * (MAX_NORM / rows.norm(dim=1, keepdim=True)).clamp(max=1)
+
+
+def compiled_step(table: Tensor, ours: RowwiseAdam, tiny: bool) -> Callable[[], None]:
+    """It shares our optimizer's moments. The compiler cannot take sparse tensors, or the merge."""
+    compiled = torch.compile(step_merged_rows_, backend="eager" if tiny else "inductor")
+
+    @torch.no_grad()
+    def step() -> None:
+        grad, state = table.grad, ours.state[table]
+        assert grad is not None
+        merged = merge_rows(RowGradient(grad._indices()[0], grad._values()), len(table))
+        assert merged.ids is not None
+        merged = Rows(merged.ids.clone(), merged.values.detach())
+        for tensor in merged:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        moments = AdamState(0, state["exp_avg"], state["exp_avg_sq"])
+        compiled(table.data, moments, merged, torch.tensor(state["step"], dtype=torch.float64))
+
+    return step
+
+
 def measure(case: Case, setting: Setting) -> dict[str, Any]:
     device, heavy = setting.device, case.ids * case.width > USUAL.ids * USUAL.width
     rounds = 1 if setting.tiny else ROUNDS // 3 if heavy else ROUNDS
@@ -66,6 +96,8 @@ def measure(case: Case, setting: Setting) -> dict[str, Any]:
         "fused": workload.stepper(table, partial(step, AUTOMATIC[device.type])),
         "plain": workload.stepper(table, partial(step, "torch")),
     }
+    if case[:2] == USUAL[:2] or setting.tiny:  # each other shape would be compiled afresh
+        rivals["torch.compile"] = workload.stepper(table, compiled_step(table, ours, setting.tiny))
     if fits(case, 4, device):
         rivals["torch SparseAdam"] = workload.stepper(table, torch.optim.SparseAdam([table]).step)
         if peer := fbgemm_step(workload):

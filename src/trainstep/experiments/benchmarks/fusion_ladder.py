@@ -11,6 +11,7 @@ from trainstep.experiments.bandwidth import against_the_floor
 from trainstep.experiments.benchmarks.adam_kernel import (
     CASES,
     MAX_NORM,
+    OPTIONS,
     ROUNDS,
     SEED,
     new_table,
@@ -18,33 +19,36 @@ from trainstep.experiments.benchmarks.adam_kernel import (
 )
 from trainstep.experiments.registry import Setting
 from trainstep.experiments.sparse_workload import Case, Workload
-from trainstep.kernels import Backend, Table, cpu
+from trainstep.kernels.cpu import adam, merging
 from trainstep.optim import RowwiseAdam
-from trainstep.optim.fused import adam_rule, fused_merge, gradient_of
-from trainstep.optim.sparse_adam import complete_state_
+from trainstep.optim.rows import as_rows, complete_state_
+from trainstep.rules import RowGradient, Rows, Table
+from trainstep.rules.adam import step_merged_
 
-NUMBA = Backend("numba", required=True)
 
-
-def rungs(table: nn.Parameter) -> dict[str, Callable[[], object]]:
+def rungs(weight: nn.Parameter) -> dict[str, Callable[[], object]]:
     """Ways to take the same step, each with one more idea than the one before."""
-    optimizer = RowwiseAdam([table], max_norm=MAX_NORM, backend="torch")
-    group, state = optimizer.param_groups[0], optimizer.state[table]
-    complete_state_(state, table, group, rowwise=True)
+    optimizer = RowwiseAdam([weight], max_norm=MAX_NORM, backend="torch")
+    state = optimizer.state[weight]
+    complete_state_(state, weight, OPTIONS)
+
+    def next_step() -> tuple[Table, RowGradient]:
+        arguments = as_rows(weight, state, None, OPTIONS)
+        state["step"] += 1
+        return arguments
+
+    def merged(grad: RowGradient) -> Rows:
+        return merging.merge_rows(grad, len(weight))
 
     @torch.no_grad()
     def radix_merge() -> None:
-        optimizer.update_table(table, fused_merge(table, NUMBA), group["lr"], group, None)
+        table, grad = next_step()
+        step_merged_(table, merged(grad), OPTIONS)
 
     def kernel(merge_first: bool = False, **tuning: Any) -> None:
-        grad = gradient_of(table)
-        ids, values = (
-            fused_merge(table, NUMBA) if merge_first else (grad._indices()[0], grad._values())
-        )
-        arrays = Table(table, state["exp_avg"], state["exp_avg_sq"], None)
-        rule = adam_rule(state, group["lr"], group, rowwise=True)
-        cpu.adam_step_(arrays, ids, values, rule, keep_direction=False, **tuning)
-        state["step"] += 1
+        table, grad = next_step()
+        grad = RowGradient(*merged(grad)) if merge_first else grad
+        adam.adam_step_([table], [grad], OPTIONS, **tuning)
 
     return {
         "plain": optimizer.step,

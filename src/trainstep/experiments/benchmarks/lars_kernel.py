@@ -1,5 +1,6 @@
-"""``LARS.step`` with momentum on ``nn.Transformer()``, against timm's, fused SGD and the floor."""
+"""``LARS`` and ``LAMB`` on ``nn.Transformer()``, against timm's, fused steps and the floor."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,38 +8,76 @@ import torch
 from torch import nn
 
 from trainstep.experiments.bandwidth import against_the_floor
-from trainstep.experiments.peers import timm_lars
+from trainstep.experiments.peers import timm_lamb, timm_lars
 from trainstep.experiments.registry import Setting
-from trainstep.kernels.backends import AUTOMATIC
-from trainstep.optim import LARS
+from trainstep.experiments.timing import interleaved_seconds, spread
+from trainstep.kernels.choosing import AUTOMATIC
+from trainstep.optim import LAMB, LARS
+from trainstep.rules import LarsLayer, LarsOptions, lars_step_
 
-SEED, ROUNDS = 0, 33
-BYTES_A_WEIGHT = 4 * 5  # read w, g and the buffer; write w and the buffer
+SEED, ROUNDS, WARM_ROUNDS = 0, 33, 301
+SGD_BYTES = 4 * 5  # for each weight: read w, g and the buffer; write w and the buffer
+ADAM_BYTES = 4 * 7  # read w, g, m and v; write w, m and v
+SGD_OPTIONS: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
+ADAM_OPTIONS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
+Steps = dict[str, Callable[[], object]]
 
 
-def parameters(setting: Setting) -> list[nn.Parameter]:
-    sizes: dict[str, Any] = {"d_model": 16, "dim_feedforward": 8} if setting.tiny else {}
-    weights = list(nn.Transformer(**sizes, batch_first=True).to(setting.device).parameters())
+def parameters(device: torch.device, tiny: bool) -> list[nn.Parameter]:
+    """184 tensors, of the usual sizes or so small that only Python's time is left."""
+    sizes: dict[str, Any] = {"d_model": 4, "nhead": 2, "dim_feedforward": 4} if tiny else {}
+    model = nn.Transformer(**sizes, batch_first=True, device=device)
+    weights = list(model.parameters())
     for weight in weights:
         weight.grad = 0.01 * torch.randn_like(weight)
     return weights
 
 
+def steps(
+    kinds: dict[str, Any], options: dict[str, Any], device: torch.device, tiny: bool
+) -> Steps:
+    """Each installed optimizer's step, on weights of its own."""
+    return {
+        name: kind(parameters(device, tiny), **options).step for name, kind in kinds.items() if kind
+    }
+
+
+def compiled_lars(weights: list[nn.Parameter]) -> Callable[[], object]:
+    layers = [LarsLayer(weight.detach(), torch.zeros_like(weight)) for weight in weights]
+    grads: Any = [weight.grad for weight in weights]
+    return partial(torch.compile(lars_step_), layers, grads, LarsOptions(**SGD_OPTIONS))
+
+
 def run(setting: Setting) -> dict[str, Any]:
     torch.manual_seed(SEED)
-    kinds: dict[str, Any] = {
-        "fused": partial(LARS, backend=AUTOMATIC[setting.device.type]),
-        "plain": partial(LARS, backend="torch"),
-        "timm Lars": timm_lars(),
+    device, tiny, rounds = setting.device, setting.tiny, 1 if setting.tiny else ROUNDS
+    kernel = AUTOMATIC[device.type]  # by name, so that a fallback is never timed
+    sgd = {
+        "fused": partial(LARS, backend=kernel),
         "fused SGD": partial(torch.optim.SGD, fused=True),
     }
-    rivals = {
-        name: kind(parameters(setting), lr=0.01, momentum=0.9, weight_decay=1e-4).step
-        for name, kind in kinds.items()
-        if kind
+    others = {"plain": partial(LARS, backend="torch"), "timm Lars": timm_lars()}
+    adams = {
+        "fused": partial(LAMB, backend=kernel),
+        "plain": partial(LAMB, backend="torch"),
+        # Without its clipping of the gradient, which ours does not do.
+        "timm Lamb": timm_lamb() and partial(timm_lamb(), max_grad_norm=None),
+        "torch AdamW, fused": partial(torch.optim.AdamW, fused=True),
     }
-    count = sum(weight.numel() for weight in parameters(setting))
-    timed = against_the_floor(
-        rivals, BYTES_A_WEIGHT * count, 1 if setting.tiny else ROUNDS, setting
-    )
-    return {"seeds": [SEED], "rounds": ROUNDS, "parameters": count} | timed
+    weights = parameters(device, tiny)
+    count, rivals = sum(map(torch.numel, weights)), steps(sgd | others, SGD_OPTIONS, device, tiny)
+    if device.type == "cuda" and not tiny:  # a CPU's compiler takes too long over 184 layers
+        rivals["torch.compile"] = compiled_lars(weights)
+    lars = against_the_floor(rivals, SGD_BYTES * count, rounds, setting)
+    rivals = steps(adams, ADAM_OPTIONS, device, tiny)
+    lamb = against_the_floor(rivals, ADAM_BYTES * count, rounds, setting)
+    rivals = steps(sgd, SGD_OPTIONS, device, tiny=True)
+    overhead = interleaved_seconds(rivals, 1 if tiny else WARM_ROUNDS, device)
+    return {
+        "seeds": [SEED],
+        "rounds": ROUNDS,
+        "parameters": count,
+        **lars,
+        "lamb": lamb,
+        "tiny_tensors": {name: spread(times) for name, times in overhead.items()},
+    }

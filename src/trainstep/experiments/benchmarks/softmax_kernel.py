@@ -5,15 +5,28 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from trainstep.devices import has_native_bfloat16
 from trainstep.experiments.bandwidth import against_the_floor
 from trainstep.experiments.benchmarks.chunked_loss import SEED, SMOOTHING, problem
 from trainstep.experiments.registry import Setting
-from trainstep.kernels import Backend
-from trainstep.loss.chunked import Scorer, default_chunk_size, score_chunk_, scorer
+from trainstep.kernels import resolve
+from trainstep.loss.chunked import Scorer, default_chunk_size
+from trainstep.rules import score_chunk_
+from trainstep.rules.scoring import smoothed_loss
 
 ROUNDS = 21
+
+
+def loss_and_gradient(
+    logits: Tensor, target: Tensor, upstream: Tensor, smoothing: float, differentiate: bool
+) -> tuple[Tensor, Tensor]:
+    """The plain rule with no writing in place, which leaves the compiler free."""
+    log_probs = logits.float().log_softmax(dim=1)
+    is_target = torch.arange(logits.size(1), device=logits.device) == target[:, None]
+    grad = log_probs.exp() - smoothing / logits.size(1) - (1 - smoothing) * is_target
+    return smoothed_loss(log_probs, target, smoothing), (upstream[:, None] * grad).to(logits.dtype)
 
 
 def run(setting: Setting) -> dict[str, Any]:
@@ -31,7 +44,10 @@ def run(setting: Setting) -> dict[str, Any]:
 
     scorers: dict[str, Scorer] = {"plain": score_chunk_}
     if device.type == "cuda":
-        scorers["fused"] = scorer(Backend("triton", required=True))
+        scorers["fused"] = resolve(score_chunk_, "triton", [logits])
+        scorers["torch.compile"] = torch.compile(
+            loss_and_gradient, backend="eager" if setting.tiny else "inductor"
+        )
     rivals: dict[str, Any] = {
         name: partial(score, logits.clone(), target, upstream, SMOOTHING, True)
         for name, score in scorers.items()

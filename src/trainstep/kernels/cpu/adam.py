@@ -1,89 +1,116 @@
 """Sparse Adam in one visit to each touched row: merge, moments, update and project."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numba import prange
-from torch import Tensor
 
 from trainstep.kernels.cpu.compiling import inlined, kernel, threaded
+from trainstep.kernels.cpu.max_norm import project, through_the_cap
 from trainstep.kernels.cpu.memory import Array, as_array, prefetch_row, spare_row
 from trainstep.kernels.cpu.merging import AHEAD, Listings, list_rows, stretches, sum_listings
-from trainstep.kernels.cpu.numbers import (
-    add_square,
-    length,
-    narrow,
-    narrow_toward_zero,
-    root_of,
-    widen,
-)
+from trainstep.kernels.cpu.numbers import add_square, root_of, rounded, widen
 from trainstep.kernels.cpu.threads import threads_for
-from trainstep.kernels.interface import AdamStep, Table, check_table
+from trainstep.kernels.directory import NO_KEY
+from trainstep.kernels.layout import check_table, mark_changed
+from trainstep.rules import AdamOptions, RowGradient, Rows, Table
+from trainstep.rules.max_norm import margin
 
-FAR_FROM_UNDERFLOW = 1e-30  # in float32
+
+class Arrays(NamedTuple):
+    """A table's memory. What is not wanted is empty."""
+
+    weight: Array
+    m: Array
+    v: Array
+    visits: Array
+    kept: Array  # the direction of each distinct row, for rate adaption
+
+
+class Step(NamedTuple):
+    """The options, as the numbers and flags that Numba can take."""
+
+    lr: float
+    beta1: float
+    beta2: float
+    blend: float  # 1 − β₁, or its negative to maximize
+    eps: float
+    weight_decay: float
+    cap: float
+    radius: float  # where a row beyond the cap is put
+    t: float
+    noise_key: int
+    eps_corrected: bool
+    rowwise: bool
+    t_by_row: bool
+    hypergradient: bool
 
 
 @inlined
-def corrections(step: AdamStep, t: float) -> tuple[float, float]:
+def corrections(step: Step, t: float) -> tuple[float, float]:
     """The gain and the ε for which u = gain · m / (√v + ε)."""
     root = math.sqrt(1 - step.beta2**t)
     return root / (1 - step.beta1**t), step.eps * root if step.eps_corrected else step.eps
 
 
 @inlined
-def rowwise_moments(g: Array, m: Array, v: Array, eps: float, step: AdamStep) -> float:
+def rowwise_moments(g: Array, m: Array, v: Array, eps: float, step: Step) -> float:
     """Update one row's moments, and return the number that m is to be divided by."""
     real, squares = g.dtype.type, 0.0  # a float64 constant would widen the whole loop
     for j in range(len(g)):
-        m[j] = real(step.beta1) * m[j] + real(1 - step.beta1) * g[j]
+        m[j] = real(step.beta1) * m[j] + real(step.blend) * g[j]
         squares = add_square(squares, g[j])
     v[0] = step.beta2 * v[0] + (1 - step.beta2) / len(g) * squares
     return math.sqrt(v[0]) + eps
 
 
 @inlined
-def elementwise_moments(g: Array, m: Array, v: Array, eps: float, step: AdamStep) -> None:
+def elementwise_moments(g: Array, m: Array, v: Array, eps: float, step: Step) -> None:
     """Update one row's moments, and write m / (√v + ε) over g."""
     real = g.dtype.type
     for j in range(len(g)):
-        m[j] = real(step.beta1) * m[j] + real(1 - step.beta1) * g[j]
+        m[j] = real(step.beta1) * m[j] + real(step.blend) * g[j]
         v[j] = real(step.beta2) * v[j] + real(1 - step.beta2) * g[j] * g[j]
         g[j] = m[j] / (math.sqrt(v[j]) + real(eps))
 
 
 @inlined
-def project(w: Array, exact: Array, norm: float, max_norm: float) -> None:
-    """Shorten w, which is ``exact`` as it was stored, so that rounding cannot lengthen it again."""
-    scale = min(max_norm / (norm if w.itemsize > 2 else length(exact)), 1.0)
-    if w.itemsize == 4 and min(scale, max_norm) > FAR_FROM_UNDERFLOW:
-        shaved = np.float32(scale * (1 - 2.0**-23))  # by the two roundings that follow
-        for j in range(len(w)):
-            w[j] = narrow(shaved * exact[j], w)
-    else:
-        for j in range(len(w)):
-            w[j] = narrow_toward_zero(scale * exact[j], w)
-
-
-@inlined
-def move_row(w: Array, factor: float, along: Array, exact: Array, step: AdamStep) -> None:
+def move_row(w: Array, row: int, factor: float, along: Array, exact: Array, step: Step) -> None:
     """Step by u = factor · along, and cap the row while it is still in the cache."""
     real, squares = exact.dtype.type, 0.0
     for j in range(len(w)):
         u = real(factor) * along[j]
         exact[j] = widen(w[j]) - real(step.lr) * (u + real(step.weight_decay) * widen(w[j]))
-        w[j] = narrow(exact[j], w)
+        w[j] = rounded(exact[j], w, step.noise_key, row * len(w) + j)
         squares = add_square(squares, w[j])
     norm = root_of(squares, w)
-    if norm > step.max_norm:
-        project(w, exact, norm, step.max_norm)
+    if norm > step.cap:
+        project(w, exact, norm, step.radius)
+
+
+@inlined
+def move_and_keep(
+    w: Array, row: int, factor: float, along: Array, exact: Array, step: Step, kept: Array
+) -> None:
+    """``move_row``, which also keeps the direction that rate adaption needs."""
+    real = exact.dtype.type
+    for j in range(len(kept)):
+        kept[j] = real(factor) * along[j]
+        if step.hypergradient:
+            kept[j] += real(step.weight_decay) * widen(w[j])
+    if step.lr:
+        move_row(w, row, factor, along, exact, step)
+        if step.hypergradient:
+            through_the_cap(kept, exact, step.cap)
 
 
 @inlined
 def step_rows(
-    table: Table, listed: Listings, step: AdamStep, share: range, ahead: int,
-    g: Array, exact: Array, kept: Array,
-) -> None:  # fmt: skip
+    table: Arrays, listed: Listings, step: Step, share: range, ahead: int, g: Array, exact: Array
+) -> None:
     gain, eps = corrections(step, step.t)
     for k in share:
         row, coming = listed.rows[k], listed.rows[min(k + ahead, len(listed.rows) - 1)]
@@ -93,7 +120,8 @@ def step_rows(
             prefetch_row(table.v, coming)
         if len(table.visits):
             table.visits[row] += 1
-            gain, eps = corrections(step, float(table.visits[row]))
+            if step.t_by_row:
+                gain, eps = corrections(step, float(table.visits[row]))
         sum_listings(g, listed, k, ahead)
         m, v = table.m[row], table.v[row]
         if step.rowwise:
@@ -101,59 +129,75 @@ def step_rows(
         else:
             elementwise_moments(g, m, v, eps, step)
             factor, along = gain, g
-        move_row(table.weight[row], factor, along, exact, step)
-        for j in range(len(g) if len(kept) else 0):  # rate adaption needs u
-            kept[k, j] = g.dtype.type(factor) * along[j]
+        move_and_keep(table.weight[row], row, factor, along, exact, step, table.kept[k])
 
 
 @kernel
 def step_part(
-    table: Table, listed: Listings, kept: Array, step: AdamStep,
-    bounds: Array, ahead: int, thread: int, threads: int,
-) -> None:  # fmt: skip
+    table: Arrays, listed: Listings, step: Step, bounds: Array, ahead: int, part: int, parts: int
+) -> None:
     g, exact = spare_row(table.m), spare_row(table.m)  # the only temporaries
-    for piece in range(thread, len(bounds) - 1, threads):
-        share = range(bounds[piece], bounds[piece + 1])
-        step_rows(table, listed, step, share, ahead, g, exact, kept)
+    for piece in range(part, len(bounds) - 1, parts):
+        step_rows(table, listed, step, range(bounds[piece], bounds[piece + 1]), ahead, g, exact)
 
 
 @threaded
 def step_parts(
-    table: Table, listed: Listings, kept: Array, step: AdamStep,
-    bounds: Array, ahead: int, threads: int,
-) -> None:  # fmt: skip
-    if threads == 1:
-        step_part(table, listed, kept, step, bounds, ahead, np.int64(0), threads)
+    table: Arrays, listed: Listings, step: Step, bounds: Array, ahead: int, parts: int
+) -> None:
+    if parts == 1:
+        step_part(table, listed, step, bounds, ahead, np.int64(0), parts)
     else:
-        for thread in prange(threads):
-            step_part(table, listed, kept, step, bounds, ahead, np.int64(thread), threads)
+        for part in prange(parts):
+            step_part(table, listed, step, bounds, ahead, np.int64(part), parts)
+
+
+def numbers_for(table: Table, width: int, options: AdamOptions) -> Step:
+    (beta1, beta2), cap = map(float, options.betas), float(options.cap)
+    return Step(
+        lr=float(options.lr),
+        beta1=beta1,
+        beta2=beta2,
+        blend=beta1 - 1 if options.maximize else 1 - beta1,
+        eps=float(options.eps),
+        weight_decay=float(options.weight_decay),
+        cap=cap,
+        radius=cap * margin(table.weight.dtype, width),
+        t=float(table.state.step + 1),
+        noise_key=NO_KEY if table.noise_key is None else table.noise_key,
+        eps_corrected=options.eps_on == "corrected",
+        rowwise=options.rowwise,
+        t_by_row=options.bias_correction == "row",
+        hypergradient=options.lr_adaption == "hypergradient",
+    )
 
 
 def adam_step_(
-    table: Table,
-    ids: Tensor | None,
-    values: Tensor,
-    step: AdamStep,
-    keep_direction: bool = False,
+    tables: Sequence[Table],
+    grads: Sequence[RowGradient],
+    options: AdamOptions,
     *,
     ahead: int = AHEAD,
     even: bool = True,
-) -> Tensor:
-    """Step the listed rows, or all of them. Returns u for each distinct row, if it is to be kept.
-
-    ``ahead`` and ``even`` change only the speed; chapter 12 measures what each is worth.
-    """
-    rows, width = check_table(table, step)
-    listed = list_rows(ids, values, rows, width)
-    arrays = Table(
-        as_array(table.weight, rows, width),
-        as_array(table.m, rows, width),
-        as_array(table.v, rows, 1 if step.rowwise else width),
-        np.empty(0, np.int64) if table.visits is None else as_array(table.visits, rows),
-    )
-    kept = table.m.new_empty(len(listed.rows) * keep_direction, width)
-    with threads_for(listed.values.size) as threads:
-        bounds = stretches(listed.starts, threads, even)
-        step_parts(arrays, listed, as_array(kept, *kept.shape), step, bounds, ahead, threads)
-    torch.autograd.graph.increment_version([x for x in table if x is not None])
-    return kept
+) -> list[Rows]:
+    """``ahead`` and ``even`` change only the speed; chapter 12 measures what each is worth."""
+    shapes = [check_table(table, grad, options) for table, grad in zip(tables, grads, strict=True)]
+    directions = []
+    for table, grad, (rows, width) in zip(tables, grads, shapes, strict=True):
+        listed, state = list_rows(grad.ids, grad.values, rows, width), table.state
+        m, counts = as_array(state.exp_avg, rows, width), state.row_steps
+        arrays = Arrays(
+            weight=as_array(table.weight, rows, width),
+            m=m,
+            v=as_array(state.exp_avg_sq, rows, 1 if options.rowwise else width),
+            visits=np.empty(0, np.int64) if counts is None else as_array(counts, rows),
+            kept=np.empty((len(listed.rows), width if options.lr_adaption else 0), m.dtype),
+        )
+        with threads_for(listed.values.size) as threads:
+            bounds = stretches(listed.starts, threads, even)
+            step_parts(arrays, listed, numbers_for(table, width, options), bounds, ahead, threads)
+        mark_changed(table)
+        if options.lr_adaption:
+            ids = None if grad.ids is None else torch.from_numpy(listed.rows.copy())
+            directions.append(Rows(ids, torch.from_numpy(arrays.kept)))
+    return directions

@@ -2,99 +2,134 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import carray, prange
+from numba import prange
 from torch import Tensor
 
+from trainstep.kernels.cpu import trust
 from trainstep.kernels.cpu.compiling import inlined, kernel, threaded
-from trainstep.kernels.cpu.memory import TYPE_CODES, Array, pointer_to
-from trainstep.kernels.cpu.numbers import add_square, length, narrow, root_of, widen
-from trainstep.kernels.cpu.threads import NUMBERS_PER_THREAD, threads_for
-from trainstep.kernels.interface import LarsStep, Layer, locate_layer
+from trainstep.kernels.cpu.memory import Array, array_at, like
+from trainstep.kernels.cpu.numbers import add_square, length, root_of, rounded, widen
+from trainstep.kernels.cpu.threads import threads_for
+from trainstep.kernels.cpu.trust import BLOCK
+from trainstep.kernels.directory import FIRST_MOMENT, GRAD, NOISE_KEY, SIZE, WEIGHT, make_directory
 from trainstep.precision import wide_dtype
+from trainstep.rules import LarsLayer, LarsOptions, Ratios
 
-BLOCK = 4096  # norms are taken by block, so their rounding does not depend on the threads
+
+class Step(NamedTuple):
+    """The options, as the numbers and flags that Numba can take."""
+
+    lr: float
+    momentum: float
+    weight_decay: float
+    sign: float  # of the gradient: −1 to maximize
+    trust: float
+    offset: float
+    min_ratio: float
+    max_ratio: float
+    nesterov: bool
+    larc: bool
+    adapt: bool
 
 
 @inlined
-def measure_blocks(w: Array, g: Array, norms: Array, first: int, last: int) -> None:
-    for block in range(first, last):
-        span = slice(block * BLOCK, (block + 1) * BLOCK)
-        x, y, x_squares, y_squares = w[span], g[span], 0.0, 0.0
+def measure_blocks(w: Array, g: Array, norms: Array, low: int, high: int) -> None:
+    for start in range(low, high, BLOCK):
+        x, y, x_squares, y_squares = w[start : start + BLOCK], g[start : start + BLOCK], 0.0, 0.0
         for j in range(len(x)):
             x_squares, y_squares = add_square(x_squares, x[j]), add_square(y_squares, y[j])
-        norms[0, block], norms[1, block] = root_of(x_squares, x), root_of(y_squares, y)
+        norms[0, start // BLOCK] = root_of(x_squares, x)
+        norms[1, start // BLOCK] = root_of(y_squares, y)
 
 
 @inlined
-def trust_ratio(weight_norm: float, grad_norm: float, step: LarsStep) -> tuple[float, float, bool]:
-    """The ratio before and after the clips, and whether one acted. NaN fails every comparison."""
+def trust_ratio(weight_norm: float, grad_norm: float, step: Step) -> tuple[float, float, bool]:
+    """The ratio before and after the clips, and whether one acted."""
     raw = step.trust / (grad_norm / weight_norm + step.weight_decay + step.offset)
     if weight_norm == 0 and not math.isnan(grad_norm):
         raw = 1.0
-    low, high = raw < step.min_ratio, raw > step.max_ratio
-    ratio = step.min_ratio if low else step.max_ratio if high else raw
+    ratio, clipped = trust.bounded(raw, step.min_ratio, step.max_ratio)
     if step.larc:
-        return raw, 1.0 if ratio > step.lr else ratio / step.lr, low or high or ratio > step.lr
-    return raw, ratio, low or high
+        return raw, 1.0 if ratio > step.lr else ratio / step.lr, clipped or ratio > step.lr
+    return raw, ratio, clipped
 
 
 @inlined
-def scaled_sgd(w: Array, g: Array, buffer: Array, ratio: float, step: LarsStep) -> None:
-    real, largest = buffer.dtype.type, np.finfo(buffer.dtype).max
-    scale = real(largest if ratio > largest else ratio)  # finite, so that zero stays zero
+def scaled_sgd(
+    w: Array, g: Array, buffer: Array, ratio: float, step: Step, key: int, first: int
+) -> None:
+    """``first`` is the number of ``w[0]`` within its layer."""
+    real, scale = buffer.dtype.type, trust.finite(ratio, buffer)
     lr, momentum, decay = real(step.lr), real(step.momentum), real(step.weight_decay)
     for j in range(len(w)):
-        direction = scale * (widen(g[j]) + decay * widen(w[j]))
+        direction = scale * (real(step.sign) * widen(g[j]) + decay * widen(w[j]))
         if len(buffer):
             velocity = buffer[j] = momentum * buffer[j] + direction
             direction = direction + momentum * velocity if step.nesterov else velocity
-        w[j] = narrow(widen(w[j]) - lr * direction, w)
+        exact = widen(w[j]) - lr * direction if lr else widen(w[j])
+        w[j] = rounded(exact, w, key, first + j)
 
 
 @threaded
 def step_layer(
-    w: Array, g: Array, buffer: Array, step: LarsStep, parts: int
+    w: Array, g: Array, buffer: Array, step: Step, key: int, threads: int
 ) -> tuple[float, float, bool]:
-    blocks = (len(w) + BLOCK - 1) // BLOCK
-    share = (blocks + parts - 1) // parts
-    raw, ratio, clipped = 1.0, 1.0, False
+    shared, raw, ratio, clipped = trust.is_worth_sharing(len(w), threads), 1.0, 1.0, False
     if step.adapt:
-        norms = np.empty((2, blocks))
-        if parts == 1:
-            measure_blocks(w, g, norms, 0, blocks)
+        norms = np.empty((2, trust.blocks_in(len(w))))
+        if shared:
+            for part in prange(threads):
+                low, high = trust.share_of(len(w), np.int64(part), threads)
+                measure_blocks(w, g, norms, low, high)
         else:
-            for part in prange(parts):
-                measure_blocks(w, g, norms, part * share, min((part + 1) * share, blocks))
+            measure_blocks(w, g, norms, np.int64(0), len(w))
         raw, ratio, clipped = trust_ratio(length(norms[0]), length(norms[1]), step)
-    if parts == 1:
-        scaled_sgd(w, g, buffer, ratio, step)
+    if shared:
+        for part in prange(threads):
+            low, high = trust.share_of(len(w), np.int64(part), threads)
+            scaled_sgd(w[low:high], g[low:high], buffer[low:high], ratio, step, key, low)
     else:
-        for part in prange(parts):
-            low, high = part * share * BLOCK, (part + 1) * share * BLOCK
-            scaled_sgd(w[low:high], g[low:high], buffer[low:high], ratio, step)
+        scaled_sgd(w, g, buffer, ratio, step, key, np.int64(0))
     return raw, ratio, clipped
 
 
 @kernel
-def step_layers(places: Array, stored: Array, wide: Array, step: LarsStep, threads: int) -> Array:
+def step_layers(directory: Array, stored: Array, wide: Array, step: Step, threads: int) -> Array:
     """One call serves every layer, since a call from Python costs as much as a small layer."""
-    ratios = np.empty((len(places), 3))
-    for i, (weight, grad, buffer, size) in enumerate(places):
-        w, g = carray(pointer_to(weight, stored), size), carray(pointer_to(grad, stored), size)
-        velocity = carray(pointer_to(buffer, wide), size if buffer else 0)
-        parts = threads if size >= 2 * NUMBERS_PER_THREAD else 1
-        ratios[i, 0], ratios[i, 1], ratios[i, 2] = step_layer(w, g, velocity, step, parts)
+    ratios = np.empty((3, directory.shape[1]))
+    for i, entry in enumerate(directory.T):
+        size, key = entry[SIZE], entry[NOISE_KEY]
+        w, g = array_at(entry[WEIGHT], stored, size), array_at(entry[GRAD], stored, size)
+        buffer = array_at(entry[FIRST_MOMENT], wide, size if entry[FIRST_MOMENT] else 0)
+        ratios[0, i], ratios[1, i], ratios[2, i] = step_layer(w, g, buffer, step, key, threads)
     return ratios
 
 
-def lars_step_(layers: Sequence[Layer], step: LarsStep) -> Tensor:
-    """Step layers of one dtype. Returns each one's raw ratio, used ratio and clip as a row."""
-    places, dtype = np.array([locate_layer(layer) for layer in layers]), layers[0].weight.dtype
-    stored, wide = (np.empty(0, TYPE_CODES[kind]) for kind in (dtype, wide_dtype(dtype)))
-    with threads_for(places[:, -1].max()) as threads:
-        ratios = step_layers(places, stored, wide, step, threads)
-    torch.autograd.graph.increment_version([layer.weight for layer in layers])
-    return torch.from_numpy(ratios)
+def lars_step_(
+    layers: Sequence[LarsLayer], grads: Sequence[Tensor], options: LarsOptions
+) -> Ratios:
+    """Step layers of one dtype."""
+    weights, buffers, keys = zip(*layers, strict=True)
+    directory = make_directory(weights, grads, [buffers] if options.momentum else [], keys)
+    step = Step(
+        lr=float(options.lr),
+        momentum=float(options.momentum),
+        weight_decay=float(options.weight_decay),
+        sign=-1.0 if options.maximize else 1.0,
+        trust=float(options.trust),
+        offset=float(options.offset),
+        min_ratio=float(options.min_ratio),
+        max_ratio=float(options.max_ratio),
+        nesterov=bool(options.nesterov),
+        larc=bool(options.larc),
+        adapt=bool(options.adapt),
+    )
+    stored, wide = like(weights[0].dtype), like(wide_dtype(weights[0].dtype))
+    with threads_for(directory.entries[SIZE].max()) as threads:
+        ratios = step_layers(directory.entries, stored, wide, step, threads)
+    torch.autograd.graph.increment_version(weights)
+    return trust.as_ratios(ratios)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import types
+from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
 from trainstep.kernels.cpu.compiling import inlined, kernel
-from trainstep.kernels.interface import check_sizes
+from trainstep.kernels.layout import check_size
 
 Array = np.ndarray
 CACHE_LINE = 64
@@ -24,12 +24,17 @@ TYPE_CODES = {torch.float32: "f4", torch.float64: "f8", torch.bfloat16: "u2", to
 
 def as_array(tensor: Tensor, *shape: int) -> Array:
     """A dense tensor's own memory. ``Tensor.numpy`` would stop it from ever being resized."""
-    check_sizes([(tensor, math.prod(shape))])
+    check_size(tensor, math.prod(shape))
     code = "=" + TYPE_CODES[tensor.dtype]
     if not tensor.numel():
         return np.empty(shape, code)
     layout = {"data": (tensor.data_ptr(), False), "shape": shape, "typestr": code, "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=layout, owner=tensor))
+
+
+def like(dtype: torch.dtype) -> Array:
+    """An empty array, which tells a kernel what kind of number lies at an address."""
+    return np.empty(0, TYPE_CODES[dtype])
 
 
 @kernel
@@ -48,6 +53,11 @@ def pointer_to(typing: Any, address: Any, like: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(like.dtype)(types.intp, like), generate
+
+
+@kernel
+def array_at(address: int, like: Array, size: int) -> Array:
+    return carray(pointer_to(address, like), size)
 
 
 @intrinsic

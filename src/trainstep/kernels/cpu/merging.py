@@ -1,6 +1,5 @@
 """Finding a row's listings in a sparse gradient without moving them, and adding them up."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +7,13 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from trainstep import rules
 from trainstep.kernels.cpu.compiling import inlined, kernel, threaded
 from trainstep.kernels.cpu.memory import Array, as_array, prefetch_row
 from trainstep.kernels.cpu.numbers import widen
 from trainstep.kernels.cpu.threads import threads_for
 from trainstep.precision import wide_dtype
+from trainstep.rules.rows import RowGradient, Rows, check_row_ids, rows_and_width
 
 DIGIT_BITS = 11  # a digit's 2,048 counters fit the fastest cache
 ROW_COST = 4  # a row reads and writes w and m, where a listing is read once
@@ -136,13 +137,17 @@ def sum_parts(merged: Array, listed: Listings, bounds: Array, threads: int) -> N
             sum_part(merged, listed, bounds, np.int64(thread), threads)
 
 
-def merge_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
-    """A sparse gradient's distinct rows in order, and a matrix of their sums."""
-    width = math.prod(grad.shape[1:])
-    listed = list_rows(grad._indices()[0], grad._values(), len(grad), width)
-    merged = torch.empty(len(listed.rows), width, dtype=wide_dtype(grad.dtype), device="cpu")
+def merge_rows(grad: RowGradient, table_rows: int) -> Rows:
+    """A gradient's distinct rows in order, and a matrix of their sums."""
+    if grad.ids is None:
+        return rules.merge_rows(grad, table_rows)
+    if grad.ids.numel():
+        check_row_ids([int(extreme) for extreme in grad.ids.aminmax()], table_rows)
+    width, dtype = rows_and_width(grad.values)[1], wide_dtype(grad.values.dtype)
+    listed = list_rows(grad.ids, grad.values, table_rows, width)
+    merged = torch.empty(len(listed.rows), width, dtype=dtype, device="cpu")
     with threads_for(listed.values.size) as threads:
         sum_parts(
             as_array(merged, *merged.shape), listed, stretches(listed.starts, threads), threads
         )
-    return torch.from_numpy(listed.rows), merged
+    return Rows(torch.from_numpy(listed.rows).clone(), merged)

@@ -9,17 +9,22 @@ from numba.extending import overload
 
 from trainstep.kernels.cpu.compiling import inlined, reduction
 from trainstep.kernels.cpu.memory import Array
-
-RESCUE = 2.0**600  # brings any float64 whose square is out of range back into it
+from trainstep.rules.norms import RESCUE
+from trainstep.rules.rounding import GOLDEN
 
 
 def widen(stored: Any) -> Any:
-    """A stored number in at least float32. Like the next two, it exists only inside kernels."""
+    """A stored number in at least float32. Like the next three, it exists only inside kernels."""
     raise NotImplementedError
 
 
 def narrow(value: Any, like: Array) -> Any:
     """The nearest number that ``like`` can store."""
+    raise NotImplementedError
+
+
+def rounded(value: Any, like: Array, key: int, element: int) -> Any:
+    """As ``narrow``, but at random if ``like`` is bfloat16 and the key is not negative."""
     raise NotImplementedError
 
 
@@ -42,6 +47,31 @@ def compile_narrow(value: Any, like: Any) -> Any:
         return np.uint16(0x7FC0 if math.isnan(value) else rounded)
 
     return to_bfloat16 if like.dtype == types.uint16 else lambda value, like: like.dtype.type(value)
+
+
+@inlined
+def random_bits(key: int, counter: int) -> int:
+    """The hash of ``rules.rounding``. Numba widens every product, so each is cut back."""
+    u32 = np.uint32
+    bits = u32(u32(counter) * u32(GOLDEN) + u32(key))
+    bits = u32((bits ^ (bits >> u32(16))) * u32(0x85EBCA6B))
+    bits = u32((bits ^ (bits >> u32(13))) * u32(0xC2B2AE35))
+    return u32(bits ^ (bits >> u32(16)))
+
+
+@overload(rounded, strict=False)
+def compile_rounded(value: Any, like: Any, key: Any, element: Any) -> Any:
+    def to_bfloat16(value: Any, like: Array, key: int, element: int) -> Any:
+        if key < 0:
+            return narrow(value, like)
+        # The low half is the share of the gap that has been crossed, so it carries that often.
+        noise = np.uint32(0xFFFF) - (random_bits(key, element) >> np.uint32(16))
+        bits = np.uint32(np.float32(value).view(np.uint32) + noise) >> np.uint32(16)
+        return np.uint16(0x7FC0 if math.isnan(value) else bits)
+
+    if like.dtype == types.uint16:
+        return to_bfloat16
+    return lambda value, like, key, element: narrow(value, like)
 
 
 @overload(one_step_toward_zero, strict=False)

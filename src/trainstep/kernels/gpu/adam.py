@@ -1,141 +1,168 @@
-"""Sparse Adam on a tile of rows at a time: merge, moments, update and project."""
+"""Sparse Adam on a tile of whole rows at a time: moments, update and project."""
 
 import math
+from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from trainstep.kernels.gpu.launching import launch
-from trainstep.kernels.gpu.merging import list_rows, sum_listings
-from trainstep.kernels.gpu.numbers import joined_length, length, narrow, narrow_toward_zero
-from trainstep.kernels.interface import AdamStep, Table, check_table
+from trainstep import rules
+from trainstep.kernels.directory import NO_KEY
+from trainstep.kernels.gpu import max_norm
+from trainstep.kernels.gpu.launching import VECTOR_BYTES, launch, power_of_two
+from trainstep.kernels.gpu.max_norm import project, through_the_cap
+from trainstep.kernels.gpu.merging import list_rows, load_sums, neighbours
+from trainstep.kernels.gpu.numbers import rounded
+from trainstep.kernels.gpu.windows import load_rows, open_windows, store_rows_
+from trainstep.kernels.layout import check_table, mark_changed
+from trainstep.rules import AdamOptions, RowGradient, Rows, Table
+from trainstep.rules.rows import rows_and_width
 
-TILE = 1024  # numbers that one program holds at a time
+TILE, WARPS = 1024, 4  # numbers that one program holds at a time, and its groups of 32 threads
+WIDEST_ROW = 8192  # a wider one does not fit a program's registers
+NARROWEST_WINDOW = 32  # a narrower row has too few whole vectors to pay for its ends
 
 
 @triton.jit
-def blend_(mean: tl.tensor, mask: tl.tensor, beta: tl.tensor, weighted: tl.tensor) -> tl.tensor:
-    """Store and return β·mean + weighted."""
-    blended = beta.to(weighted.dtype) * tl.load(mean, mask, other=0.0) + weighted
-    tl.store(mean, blended, mask)
-    return blended
+def one_minus_power(log_beta: tl.tensor, t: tl.tensor) -> tl.tensor:
+    """1 − βᵗ. Near βᵗ = 1 the subtraction would lose the digits that the series keeps."""
+    z = t * log_beta
+    series = tl.full(z.shape, 1.0, z.dtype)
+    for k in tl.static_range(14 if z.dtype == tl.float64 else 7, 1, -1):
+        series = 1 + z * series * (1 / k)
+    return tl.where(z > -0.25, -z * series, 1 - tl.exp(z))
 
 
-@triton.jit
-def moved(
-    weight: tl.tensor,
-    m: tl.tensor,
-    v: tl.tensor,
-    cell: tl.tensor,
-    mask: tl.tensor,
-    rule: tl.tuple,
-    ROWWISE: tl.constexpr,
-) -> tuple:
-    """u, and the row after its step but before its cap. Both are 0 outside the mask."""
-    gain, eps, lr, weight_decay = rule
-    u = gain * tl.load(m + cell, mask, other=0.0)  # with ROWWISE, gain holds the division
-    if not ROWWISE:
-        u /= tl.sqrt(tl.load(v + cell, mask, other=1.0)) + eps
-    w = tl.load(weight + cell, mask, other=0.0).to(u.dtype)
-    return u, tl.where(mask, w - lr * (u + weight_decay * w), 0.0)
-
-
-@triton.jit(do_not_specialize=["listings", "table_rows"])
+@triton.jit(do_not_specialize=["listings", "table_rows", "noise_key", "cap_squared"])
 def step_rows(
-    weight: tl.tensor, m: tl.tensor, v: tl.tensor, visits: tl.tensor, kept: tl.tensor,
-    ids: tl.tensor, ends: tl.tensor, order: tl.tensor, values: tl.tensor, span_sums: tl.tensor,
-    listings: tl.int64, table_rows: tl.int64,
-    lr: tl.float64, beta1: tl.float64, beta2: tl.float64, eps: tl.float64,
-    weight_decay: tl.float64, max_norm: tl.float64, t: tl.float64,
-    EPS_CORRECTED: tl.constexpr, ROWWISE: tl.constexpr, CAPPED: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    weight: tl.tensor, means: tl.tensor, squares: tl.tensor, visits: tl.tensor, kept: tl.tensor,
+    ids: tl.tensor, order: tl.tensor, values: tl.tensor, sums: tl.tensor,
+    listings: tl.int64, table_rows: tl.int64, noise_key: tl.int64,
+    lr: tl.float64, weight_decay: tl.float64, eps: tl.float64,
+    beta1: tl.float64, blend1: tl.float64, beta2: tl.float64, blend2: tl.float64,
+    first: tl.float64, second: tl.float64,  # 1 − β₁ᵗ and 1 − β₂ᵗ; with T_BY_ROW, log β₁ and log β₂
+    cap_limit: tl.float64, cap_squared: tl.int64, cap_radius: tl.float64, CAP_BITS: tl.constexpr,
+    ROWWISE: tl.constexpr, EPS_CORRECTED: tl.constexpr, T_BY_ROW: tl.constexpr,
+    CAPPED: tl.constexpr, RANDOM: tl.constexpr, HYPERGRADIENT: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
-    real: tl.constexpr = m.dtype.element_ty
-    stored: tl.constexpr = weight.dtype.element_ty
-    beta1, beta2 = tl.full((), beta1, tl.float64), tl.full((), beta2, tl.float64)
-
-    # A lane works if its listing is the first of its id, and the id is inside the table.
+    real: tl.constexpr = means.dtype.element_ty
     at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    row = tl.load(ids + at, at < listings, other=-1)
-    before = tl.load(ids + at - 1, (at > 0) & (at < listings), other=-1)
-    works = (row != before) & (row >= 0) & (row < table_rows)
-    end = tl.load(ends + at, works, other=0)
+    if ids is None:  # a dense gradient
+        row, works = at, at < listings
+    else:  # a lane works if its listing is the first of its id, and the id is inside the table
+        row, is_first, is_last = neighbours(ids, at, listings)
+        row, works = row.to(tl.int64), is_first & (row >= 0) & (row < table_rows)
+    column, inside, windows = open_windows(row, works, WIDTH, BLOCK, VECTOR)
 
-    square = tl.zeros((ROWS,), tl.float64)
-    for start in range(0, WIDTH, BLOCK):
-        column = start + tl.arange(0, BLOCK)[None, :]
-        cell, mask = row[:, None] * WIDTH + column, works[:, None] & (column < WIDTH)
-        g = sum_listings(order, values, span_sums, at, end, column, WIDTH).to(real)
-        blend_(m + cell, mask, beta1, (1 - beta1).to(real) * g)
-        if ROWWISE:
-            square += tl.sum(g.to(tl.float64) * g.to(tl.float64), axis=1) / WIDTH
-        else:
-            blend_(v + cell, mask, beta2, (1 - beta2).to(real) * g * g)
-
-    if visits is None:
-        steps = tl.full((1,), t, tl.float64)  # one pair of powers serves all the lanes
-    else:
-        visit = tl.load(visits + row, works, other=0) + 1
-        steps = visit.to(tl.float64)
-    root = tl.sqrt(1 - tl.exp(steps * tl.log(beta2)))
-    gain = tl.broadcast_to(root / (1 - tl.exp(steps * tl.log(beta1))), (ROWS,))
-    epsilon = tl.full((ROWS,), eps, tl.float64) * (root if EPS_CORRECTED else 1)
-    if ROWWISE:
-        row_v = (beta2 * tl.load(v + row, works, other=1.0) + (1 - beta2) * square).to(real)
-        gain /= tl.sqrt(row_v.to(tl.float64)) + epsilon
-    # Several threads read each row's numbers, so all must have read before any of them writes.
-    tl.debug_barrier()
-    if ROWWISE:
-        tl.store(v + row, row_v, works)
+    # All the loads come first, so that their waits overlap.
+    w = load_rows(weight, windows, VECTOR).to(real)
+    m = load_rows(means, windows, VECTOR)
+    v = tl.load(squares + row, works, other=0.0) if ROWWISE else load_rows(squares, windows, VECTOR)
     if visits is not None:
-        tl.store(visits + row, visit, works)
-    rates = tl.full((), lr, real), tl.full((), weight_decay, real)
-    rule = gain.to(real)[:, None], epsilon.to(real)[:, None], rates[0], rates[1]
+        t = tl.load(visits + row, works, other=0) + 1
+    if ids is None:
+        g = load_rows(values, windows, VECTOR).to(real)
+    else:
+        g = load_sums(order, values, sums, at, works, is_last, column, inside, WIDTH)
+    tl.debug_barrier()  # several threads read each row's v and t, so none may write them yet
 
+    m = tl.full((), beta1, real) * m + tl.full((), blend1, real) * g
+    store_rows_(means, m, windows, VECTOR)
+    square = tl.full((), blend2, real) * g * g
+    if ROWWISE:
+        v = tl.full((), beta2, real) * v + tl.sum(square * (1 / WIDTH), axis=1)
+        tl.store(squares + row, v, works)
+        v = v[:, None]
+    else:
+        v = tl.full((), beta2, real) * v + square
+        store_rows_(squares, v, windows, VECTOR)
+    c1, c2 = tl.full((), first, real), tl.full((), second, real)
+    if visits is not None:
+        tl.store(visits + row, t, works)
+    if T_BY_ROW:
+        c1, c2 = one_minus_power(c1, t.to(real))[:, None], one_minus_power(c2, t.to(real))[:, None]
+    epsilon = tl.full((), eps, real) * (tl.sqrt(c2) if EPS_CORRECTED else 1.0)
+    u = tl.where(inside, m * (tl.sqrt(c2) / c1 / (tl.sqrt(v) + epsilon)), 0.0)
+
+    decayed, rate = u + tl.full((), weight_decay, real) * w, tl.full((), lr, real)
+    exact = tl.where(rate == 0, w, w - rate * decayed)
+    element = (row * WIDTH).to(tl.int32)[:, None] + column  # the hash takes its low 32 bits
+    stored = rounded(exact, weight.dtype.element_ty, noise_key, element, RANDOM)
     if CAPPED:
-        exact_norm, stored_norm = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS,), tl.float64)
-        for start in range(0, WIDTH, BLOCK):
-            column = start + tl.arange(0, BLOCK)[None, :]
-            cell, mask = row[:, None] * WIDTH + column, works[:, None] & (column < WIDTH)
-            exact = moved(weight, m, v, cell, mask, rule, ROWWISE)[1]
-            exact_norm = joined_length(exact_norm, length(exact))
-            stored_norm = joined_length(stored_norm, length(narrow(exact, stored)))
-        cap = tl.full((), max_norm, tl.float64)
-        outside, scale = (stored_norm > cap)[:, None], tl.minimum(cap / exact_norm, 1.0)[:, None]
+        cap = tl.full((), cap_limit, real), cap_squared, tl.full((), cap_radius, real)
+        stored, shrink = project(exact, stored, cap, CAP_BITS)
+        if HYPERGRADIENT:
+            decayed = through_the_cap(decayed, exact, shrink)
+    store_rows_(weight, stored, windows, VECTOR)
+    if kept is not None:
+        listed = (at < listings)[:, None] & (column >= 0) & (column < WIDTH)
+        tl.store((kept + at * WIDTH)[:, None] + column, decayed if HYPERGRADIENT else u, listed)
 
-    for start in range(0, WIDTH, BLOCK):
-        column = start + tl.arange(0, BLOCK)[None, :]
-        cell, mask = row[:, None] * WIDTH + column, works[:, None] & (column < WIDTH)
-        u, exact = moved(weight, m, v, cell, mask, rule, ROWWISE)
-        result = narrow(exact, stored)
-        if CAPPED:
-            result = tl.where(outside, narrow_toward_zero(scale * exact, stored), result)
-        tl.debug_barrier()
-        tl.store(weight + cell, result, mask)
-        if kept is not None:
-            tl.store(kept + at[:, None] * WIDTH + column, u, mask)
+
+def tiling(width: int, itemsize: int) -> dict[str, int]:
+    vector = VECTOR_BYTES // itemsize
+    if width % vector == 0 or width < NARROWEST_WINDOW:
+        vector = 1
+    block = power_of_two(width + vector - math.gcd(width, vector))  # with room for any skew
+    return {
+        "WIDTH": width,
+        "BLOCK": block,
+        "ROWS": min(max(TILE // block, 1), 256),
+        "VECTOR": vector,
+        "num_warps": min(max(WARPS, block // 256), 16),
+    }
+
+
+def bias_numbers(step: int, options: AdamOptions) -> list[float]:
+    betas = map(float, options.betas)
+    if options.bias_correction == "row":
+        return [math.log(beta) if beta else -math.inf for beta in betas]
+    return [1 - beta ** (step + 1) for beta in betas]
+
+
+def step_table_(table: Table, grad: RowGradient, options: AdamOptions) -> list[Rows]:
+    (rows, width), state = rows_and_width(table.weight), table.state
+    cap, tile = float(options.cap), tiling(width, table.weight.element_size())
+    usual_cap = max_norm.SMALLEST_CAP < cap < max_norm.LARGEST_CAP or cap == math.inf
+    if not (width and tile["BLOCK"] <= WIDEST_ROW and usual_cap):
+        return rules.adam_step_([table], [grad], options)
+    if grad.ids is None:
+        count, ids, order, values, sums = rows, None, None, grad.values.contiguous(), None
+    else:
+        count = grad.ids.numel()
+        ids, order, values, sums = list_rows(grad.ids, grad.values, rows, width)
+    kept = state.exp_avg.new_empty(count, width) if options.lr_adaption else None
+    (beta1, beta2), (first, second) = map(float, options.betas), bias_numbers(state.step, options)
+    ball = max_norm.describe_cap(cap, table.weight.dtype, width)
+    launch(
+        step_rows, -(-count // tile["ROWS"]), values.device,
+        table.weight, state.exp_avg, state.exp_avg_sq, state.row_steps, kept,
+        ids, order, values, sums,
+        listings=count, table_rows=rows,
+        noise_key=NO_KEY if table.noise_key is None else table.noise_key,
+        lr=float(options.lr), weight_decay=float(options.weight_decay), eps=float(options.eps),
+        beta1=beta1, blend1=beta1 - 1 if options.maximize else 1 - beta1,
+        beta2=beta2, blend2=1 - beta2, first=first, second=second,
+        cap_limit=ball.limit, cap_squared=ball.squared_units, cap_radius=ball.radius,
+        CAP_BITS=ball.bits,
+        ROWWISE=options.rowwise,
+        EPS_CORRECTED=options.eps_on == "corrected",
+        T_BY_ROW=options.bias_correction == "row",
+        CAPPED=cap < math.inf,
+        RANDOM=table.noise_key is not None,
+        HYPERGRADIENT=options.lr_adaption == "hypergradient",
+        **tile,
+    )  # fmt: skip
+    mark_changed(table)
+    return [] if kept is None else [Rows(None if ids is None else ids.long(), kept)]
 
 
 def adam_step_(
-    table: Table, ids: Tensor | None, values: Tensor, step: AdamStep, keep_direction: bool = False
-) -> Tensor:
-    """Step the listed rows, or all of them. To keep u, list each row once and in order."""
-    rows, width = check_table(table, step)
-    listed = list_rows(ids, values, rows, width)
-    count, block = len(listed.ids), min(triton.next_power_of_2(max(width, 1)), TILE)
-    kept = table.m.new_empty(count * keep_direction, width)
-    lanes = min(TILE // block, 128)
-    launch(
-        step_rows,
-        triton.cdiv(count, lanes),
-        values.device,
-        *(*table, kept if keep_direction else None, *listed, count, rows, *step),
-        CAPPED=step.max_norm < math.inf,
-        WIDTH=width,
-        BLOCK=block,
-        ROWS=lanes,
-    )
-    torch.autograd.graph.increment_version([x for x in table if x is not None])
-    return kept
+    tables: Sequence[Table], grads: Sequence[RowGradient], options: AdamOptions
+) -> list[Rows]:
+    """A row over ``WIDEST_ROW`` numbers wide, or an extreme cap, is left to the plain rule."""
+    work = list(zip(tables, grads, strict=True))
+    for table, grad in work:
+        check_table(table, grad, options)
+    return [rows for table, grad in work for rows in step_table_(table, grad, options)]

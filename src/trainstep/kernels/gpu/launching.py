@@ -12,6 +12,11 @@ TYPES = {
     torch.bfloat16: tl.bfloat16,
     torch.float16: tl.float16,
 }
+VECTOR_BYTES = 16  # the widest load or store, whose address must be a multiple of it
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **named: Any) -> None:

@@ -1,8 +1,8 @@
 """Adding up a row's listings in a fixed order, without atomics and without waiting for the host.
 
-Counting the distinct ids would make the host wait, so every listing gets a lane, and all but the
-first of each id stay idle. A popular id would keep one lane busy for thousands of turns, so whole
-spans of one id are summed first, in parallel.
+Counting the distinct ids would make the host wait, so every listing keeps its place in the sorted
+order. A repeated id's sum is left at its first place, by two launches: one sums within spans of the
+sorted list, and the other joins the pieces of an id that covers several spans.
 """
 
 from typing import NamedTuple
@@ -12,75 +12,138 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainstep.kernels.gpu.launching import launch
-from trainstep.kernels.interface import check_sizes
+from trainstep import rules
+from trainstep.kernels.gpu.launching import launch, power_of_two
+from trainstep.kernels.layout import check_size
 from trainstep.precision import wide_dtype
+from trainstep.rules.rows import RowGradient, Rows, rows_and_width
 
-SPAN = tl.constexpr(64)
+SPAN, COLUMNS, WARPS = 32, 32, 1
+ABSENT = tl.constexpr(-2)  # beyond the list's ends; a stray id is clamped to −1 or to the rows
 
 
 class Listings(NamedTuple):
     ids: Tensor  # sorted, with their repeats
-    ends: Tensor  # where each one's run of repeats ends
     order: Tensor  # where each one's gradient is in ``values``
     values: Tensor
-    span_sums: Tensor  # written only for spans that hold one id
+    sums: Tensor  # right only at the first place of an id that repeats
 
 
 @triton.jit
-def sum_spans(
-    ends: tl.tensor,
-    order: tl.tensor,
-    values: tl.tensor,
-    span_sums: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    span = tl.program_id(0).to(tl.int64)
-    if tl.load(ends + span * SPAN) >= (span + 1) * SPAN:
-        listing = tl.load(order + span * SPAN + tl.arange(0, SPAN))[:, None]
-        for start in range(0, WIDTH, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            tile = tl.load(values + listing * WIDTH + column, column[None, :] < WIDTH, other=0.0)
-            total = tl.sum(tile.to(span_sums.dtype.element_ty), axis=0)
-            tl.store(span_sums + span * WIDTH + column, total, column < WIDTH)
+def neighbours(ids: tl.tensor, at: tl.tensor, listings: tl.tensor) -> tuple:
+    """The ids at these places, and whether each is the first of its kind, and the last."""
+    row = tl.load(ids + at, at < listings, other=ABSENT)
+    before = tl.load(ids + at - 1, (at > 0) & (at < listings), other=ABSENT)
+    after = tl.load(ids + at + 1, at + 1 < listings, other=ABSENT)
+    return row, row != before, row != after
+
+
+@triton.jit(do_not_specialize=["listings"])
+def sum_within_spans(
+    ids: tl.tensor, order: tl.tensor, values: tl.tensor, sums: tl.tensor, listings: tl.int64,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    STRIPS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    start = (tl.program_id(0) // STRIPS).to(tl.int64) * SPAN
+    column = tl.program_id(0) % STRIPS * COLUMNS + tl.arange(0, COLUMNS)
+    place = tl.arange(0, SPAN)
+    row, first, last = neighbours(ids, start + place, listings)
+    repeated = ~(first & last) & (row != ABSENT)
+    listing = tl.load(order + start + place, repeated, other=0)
+    mask = repeated[:, None] & (column < WIDTH)[None, :]
+    tile = tl.load(values + listing[:, None] * WIDTH + column[None, :], mask, other=0.0)
+    heads = tl.where(repeated & (first | (place == 0)), place, SPAN)
+    head = tl.min(heads)
+    while head < SPAN:
+        following = tl.min(tl.where(heads > head, heads, SPAN))
+        piece = (place >= head) & (place < following)
+        total = tl.sum(tl.where(piece[:, None], tile.to(sums.dtype.element_ty), 0.0), axis=0)
+        tl.store(sums + (start + head) * WIDTH + column, total, column < WIDTH)
+        head = following
+
+
+@triton.jit(do_not_specialize=["listings"])
+def sum_across_spans(
+    ids: tl.tensor, sums: tl.tensor, listings: tl.int64,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A span has work only if an id begins in it and goes on into the next."""
+    STRIPS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    start = (tl.program_id(0) // STRIPS).to(tl.int64) * SPAN
+    column = tl.program_id(0) % STRIPS * COLUMNS + tl.arange(0, COLUMNS)
+    place = tl.arange(0, SPAN)
+    row, first, _ = neighbours(ids, start + place, listings)
+    crossing = tl.load(ids + start + SPAN)
+    head = tl.min(tl.where(first & (row == crossing), place, SPAN))
+    if head < SPAN:
+        target = sums + (start + head) * WIDTH + column
+        pieces = tl.zeros((SPAN, COLUMNS), sums.dtype.element_ty)
+        reached = start + SPAN
+        while tl.load(ids + reached, reached < listings, other=ABSENT) == crossing:
+            at = reached + place * SPAN
+            same = tl.load(ids + at, at < listings, other=ABSENT) == crossing
+            mask = same[:, None] & (column < WIDTH)[None, :]
+            pieces += tl.load(sums + at[:, None] * WIDTH + column[None, :], mask, other=0.0)
+            reached += SPAN * SPAN
+        tl.store(target, tl.load(target, column < WIDTH) + tl.sum(pieces, axis=0), column < WIDTH)
 
 
 @triton.jit
-def sum_listings(
-    order: tl.tensor,
-    values: tl.tensor,
-    span_sums: tl.tensor,
-    at: tl.tensor,
-    end: tl.tensor,
-    column: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    """For each lane, these columns of the sum of the sorted listings from ``at`` to ``end``."""
-    g = tl.zeros((at.shape[0], column.shape[1]), span_sums.dtype.element_ty)
-    while tl.max(end - at) > 0:
-        whole = (at % SPAN == 0) & (at + SPAN <= end)
-        single = (at < end) & ~whole
-        listing = tl.load(order + at, single, other=0)[:, None]
-        one = tl.load(values + listing * WIDTH + column, single[:, None] & (column < WIDTH), 0.0)
-        span = (at // SPAN)[:, None]
-        many = tl.load(span_sums + span * WIDTH + column, whole[:, None] & (column < WIDTH), 0.0)
-        g += one.to(g.dtype) + many
-        at += tl.where(whole, SPAN, 1)
-    return g
+def load_sums(
+    order: tl.tensor, values: tl.tensor, sums: tl.tensor, at: tl.tensor, first: tl.tensor,
+    last: tl.tensor, column: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """For each lane whose listing is its id's first, these columns of the id's whole gradient."""
+    listing = tl.load(order + at, first & last, other=0)
+    alone = tl.load((values + listing * WIDTH)[:, None] + column, mask & last[:, None], other=0.0)
+    summed = tl.load((sums + at * WIDTH)[:, None] + column, mask & ~last[:, None], other=0.0)
+    return alone.to(summed.dtype) + summed
 
 
-def list_rows(ids: Tensor | None, values: Tensor, table_rows: int, width: int) -> Listings:
-    """``None`` lists every row once."""
-    if ids is None:
-        ids = order = torch.arange(table_rows, device=values.device)
-        ends, spans = ids + 1, 0
-    else:
-        ids, order = ids.contiguous().sort(stable=True)
-        ends, spans = torch.searchsorted(ids, ids, right=True), len(ids) // SPAN.value
-    check_sizes([(values, len(ids) * width)])
-    span_sums = values.new_empty(max(spans, 1), width, dtype=wide_dtype(values.dtype))
-    listed = Listings(ids, ends, order, values.contiguous(), span_sums)
-    block = min(triton.next_power_of_2(max(width, 1)), 64)
-    launch(sum_spans, spans, values.device, *listed[1:], WIDTH=width, BLOCK=block)
-    return listed
+@triton.jit(do_not_specialize=["listings"])
+def gather_sums(
+    ids: tl.tensor, order: tl.tensor, values: tl.tensor, sums: tl.tensor, merged: tl.tensor,
+    listings: tl.int64, WIDTH: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    STRIPS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    at = (tl.program_id(0) // STRIPS).to(tl.int64) * SPAN + tl.arange(0, SPAN)
+    column = (tl.program_id(0) % STRIPS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    _, first, last = neighbours(ids, at, listings)
+    mask = first[:, None] & (column < WIDTH)
+    total = load_sums(order, values, sums, at, first, last, column, mask, WIDTH)
+    inside = (at < listings)[:, None] & (column < WIDTH)
+    tl.store((merged + at * WIDTH)[:, None] + column, total, inside)
+
+
+def tiling(count: int, width: int) -> tuple[int, int, dict[str, int]]:
+    """The number of spans, the strips of columns in each, and the kernels' constants."""
+    columns = min(power_of_two(width), COLUMNS)
+    constants = {"WIDTH": width, "SPAN": SPAN, "COLUMNS": columns, "num_warps": WARPS}
+    return -(-count // SPAN), -(-width // columns), constants
+
+
+def list_rows(unsorted: Tensor, values: Tensor, table_rows: int, width: int) -> Listings:
+    count, device = unsorted.numel(), values.device
+    check_size(values, count * width)
+    ids = unsorted.clamp(-1, table_rows)
+    ids, order = (ids.int() if table_rows < 2**31 else ids).sort(stable=True)  # half the passes
+    values = values.contiguous()
+    sums = values.new_empty(count, width, dtype=wide_dtype(values.dtype))
+    spans, strips, constants = tiling(count, width)
+    launch(sum_within_spans, spans * strips, device, ids, order, values, sums, count, **constants)
+    launch(sum_across_spans, max(spans - 1, 0) * strips, device, ids, sums, count, **constants)
+    return Listings(ids, order, values, sums)
+
+
+def merge_rows(grad: RowGradient, table_rows: int) -> Rows:
+    """The sorted ids with their repeats, and each one's sum at its first place."""
+    if grad.ids is None:
+        return rules.merge_rows(grad, table_rows)
+    count, width = rows_and_width(grad.values)
+    ids, order, values, sums = list_rows(grad.ids, grad.values, table_rows, width)
+    merged, (spans, strips, constants) = torch.empty_like(sums), tiling(count, width)
+    launch(
+        gather_sums, spans * strips, sums.device, ids, order, values, sums, merged, count,
+        **constants,
+    )  # fmt: skip
+    return Rows(ids.long(), merged)

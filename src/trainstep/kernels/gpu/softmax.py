@@ -1,51 +1,82 @@
-"""A token's loss and the gradient of its logits, in two readings of them and one writing."""
+"""A token's loss and the gradient of its logits, in two readings of them and one writing.
 
-import torch
+With an odd vocabulary, a row of logits starts anywhere. Its *body*, between two 128-bit boundaries,
+moves at full width, and the few logits of its *rim* move one by one.
+"""
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainstep.kernels.gpu.launching import launch
+from trainstep.kernels.gpu.launching import VECTOR_BYTES, launch, power_of_two
 from trainstep.kernels.gpu.numbers import narrow
+
+BLOCK, WARPS = 8192, 16
+
+
+@triton.jit
+def include(x: tl.tensor, mask: tl.tensor, top: tl.tensor) -> tuple:
+    """The new largest logit, the factor that rescales older sums to it, and exp(x − largest)."""
+    x = tl.where(mask, x, -float("inf"))
+    new_top = tl.maximum(top, tl.max(x))
+    shift = tl.where(new_top == -float("inf"), 0.0, new_top)  # a block may be all masked
+    return new_top, tl.exp(top - shift), tl.exp(x - shift)
+
+
+@triton.jit
+def logit_gradient(x: tl.tensor, is_target: tl.tensor, numbers: tl.tuple) -> tl.tensor:
+    top, inverse_total, uniform, on_target, scale = numbers
+    return scale * (tl.exp(x - top) * inverse_total - tl.where(is_target, on_target, uniform))
 
 
 @triton.jit
 def score_tokens(
     logits: tl.tensor, targets: tl.tensor, upstream: tl.tensor, losses: tl.tensor,
     smoothing: tl.float64, SMOOTHED: tl.constexpr, DIFFERENTIATE: tl.constexpr,
-    WORDS: tl.constexpr, BLOCK: tl.constexpr,
+    WORDS: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     real: tl.constexpr = losses.dtype.element_ty
+    stored: tl.constexpr = logits.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
-    row, target = logits + token * WORDS, tl.load(targets + token)
-    spread = tl.full((), smoothing, real)
+    row, target = logits + token * WORDS, tl.load(targets + token).to(tl.int32)
+    boundary = (token * WORDS + VECTOR - 1) // VECTOR * VECTOR
+    body, skipped = logits + boundary, (boundary - token * WORDS).to(tl.int32)
+    size = tl.maximum(WORDS - skipped, 0) // VECTOR * VECTOR
+    rim_word = tl.arange(0, 2 * VECTOR)
+    rim_word = tl.where(rim_word < skipped, rim_word, rim_word + size)
+    on_rim = rim_word < WORDS
+    rim = tl.load(row + rim_word, on_rim, other=0.0).to(real)
+    chosen = tl.load(row + target, (target >= 0) & (target < WORDS), other=0.0).to(real)
 
-    # The running sum of exp(logit − top) is rescaled whenever a block raises the top.
+    # The running sums of exp(logit − top) are rescaled whenever a block raises the top.
     top = tl.full((), -float("inf"), real)
-    total, mean, chosen = tl.zeros((), real), tl.zeros((), real), tl.zeros((), real)
+    totals, sums = tl.zeros((BLOCK,), real), tl.zeros((BLOCK,), real)
     for start in range(0, WORDS, BLOCK):
-        word = start + tl.arange(0, BLOCK)
-        x = tl.load(row + word, word < WORDS, other=0.0).to(real)
-        mean += tl.sum(x) / WORDS
-        chosen += tl.sum(tl.where(word == target, x, 0.0))
-        x = tl.where(word < WORDS, x, -float("inf"))
-        new_top = tl.maximum(top, tl.max(x))
-        shift = tl.where(new_top == -float("inf"), 0.0, new_top)  # a block may be all masked
-        total = total * tl.exp(top - shift) + tl.sum(tl.exp(x - shift))
-        top = new_top
-    loss = (top - chosen) + tl.log(total)
+        at = start + tl.arange(0, BLOCK)
+        x = tl.load(body + at, at < size, other=0.0).to(real)
+        top, rescale, exps = include(x, at < size, top)
+        totals = totals * rescale + exps
+        if SMOOTHED:
+            sums += x
+    top, rescale, rim_exps = include(rim, on_rim, top)
+    total = tl.sum(totals) * rescale + tl.sum(rim_exps)
+    spread, loss = tl.full((), smoothing, real), (top - chosen) + tl.log(total)
     if SMOOTHED:
+        mean = (tl.sum(sums) + tl.sum(rim)) / WORDS
         loss = (1 - spread) * loss + spread * ((top - mean) + tl.log(total))
     tl.store(losses + token, loss)
 
     if DIFFERENTIATE:
-        scale = tl.load(upstream + token)
+        uniform = spread / WORDS
+        numbers = top, 1 / total, uniform, uniform + (1 - spread), tl.load(upstream + token)
+        tl.debug_barrier()  # every thread has read the target's logit, which will be overwritten
+        grad = logit_gradient(rim, rim_word == target, numbers)
+        tl.store(row + rim_word, narrow(grad, stored), on_rim)
         for start in range(0, WORDS, BLOCK):
-            word = start + tl.arange(0, BLOCK)
-            p = tl.exp(tl.load(row + word, word < WORDS, other=0.0).to(real) - top) / total
-            q = spread / WORDS + tl.where(word == target, 1 - spread, 0.0)
-            tl.debug_barrier()  # threads may share a logit, which is about to be overwritten
-            tl.store(row + word, narrow(scale * (p - q), logits.dtype.element_ty), word < WORDS)
+            at = start + tl.arange(0, BLOCK)
+            x = tl.load(body + at, at < size, other=0.0).to(real)
+            grads = logit_gradient(x, at == target - skipped, numbers)
+            tl.store(body + at, narrow(grads, stored), at < size)
 
 
 def score_chunk_(
@@ -56,8 +87,11 @@ def score_chunk_(
     if target.shape != (tokens,) or upstream.shape != (tokens,):
         raise IndexError(f"expected a target and an upstream gradient for each of {tokens} tokens")
     logits, target, upstream = logits.contiguous(), target.contiguous(), upstream.contiguous()
-    losses = torch.empty_like(upstream)
-    options = float(smoothing), smoothing > 0, differentiate, words
-    block = min(triton.next_power_of_2(words), 4096)
-    launch(score_tokens, tokens, logits.device, logits, target, upstream, losses, *options, block)
+    losses, block = upstream.new_empty(tokens), min(power_of_two(words), BLOCK)
+    launch(
+        score_tokens, tokens, logits.device, logits, target, upstream, losses,
+        smoothing=float(smoothing), SMOOTHED=smoothing > 0, DIFFERENTIATE=differentiate,
+        WORDS=words, BLOCK=block, VECTOR=VECTOR_BYTES // logits.element_size(),
+        num_warps=max(WARPS * block // BLOCK, 1),
+    )  # fmt: skip
     return losses, logits

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+RESCUE = 2.0**600  # brings any float64 whose square is out of range back into it
+
 
 def gathered(x: Tensor) -> Tensor:
     """The whole value of a sharded ``DTensor``, on every rank; any other tensor as it is."""
@@ -22,5 +24,8 @@ def norm(x: Tensor, dim: int | None = None) -> Tensor:
 
     if x.dtype != torch.float64:
         return p_norm(x, 2)  # float64 holds the square of any narrower number
-    scale = p_norm(x, 1).clamp(torch.finfo(x.dtype).tiny, torch.finfo(x.dtype).max)
-    return scale * p_norm(x / scale, 2)
+    size = p_norm(x, 1)
+    # A power of two, so that scaling rounds nothing.
+    scale = torch.ones_like(size).masked_fill(size > 1e120, 1 / RESCUE)
+    scale = scale.masked_fill(size < 1e-120, RESCUE)
+    return p_norm(x * scale, 2) / scale

@@ -1,0 +1,106 @@
+"""Choosing between a rule and its kernel, before anything is written."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from operator import attrgetter
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from trainstep.kernels.samples import SAMPLES
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+AUTOMATIC = {"cpu": "numba", "cuda": "triton"}
+PACKAGES = {"numba": "trainstep.kernels.cpu", "triton": "trainstep.kernels.gpu"}
+ORDINARY_TENSORS = {Tensor, torch.nn.Parameter}
+
+
+class UnavailableError(Exception):
+    """A kernel cannot be imported or compiled on this machine."""
+
+
+@cache
+def load(name: str) -> ModuleType | UnavailableError:
+    try:
+        return import_module(PACKAGES[name])
+    except (ImportError, OSError) as error:
+        return UnavailableError(f"{type(error).__name__}: {error}")
+
+
+@cache
+def compiled(rule: Any, name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """The rule's kernel, once it has compiled and run on a small sample; or why it has not.
+
+    Only the compiler's errors are caught. Any other is a bug, which a fallback would hide.
+    """
+    package: Any = load(name)
+    if problem := package.toolchain_problem(device):
+        return UnavailableError(problem)
+    try:
+        module = import_module(f"{PACKAGES[name]}.{package.MODULES[rule.__name__]}")
+        kernel = getattr(module, rule.__name__)
+        kernel(*SAMPLES[rule](device, dtype))
+    except (ImportError, *package.COMPILE_ERRORS) as error:
+        return UnavailableError(f"{type(error).__name__}: {error}")
+    return kernel
+
+
+@cache
+def warn_once(name: str, reason: str) -> None:
+    message = f"trainstep's {name} kernels are unavailable, so it will use slower PyTorch code"
+    warnings.warn(f"{message}: {reason}", RuntimeWarning, stacklevel=2)
+
+
+def wants_a_kernel(requested: str) -> bool:
+    """Under ``torch.compile``, "auto" leaves the fusing to the compiler."""
+    return requested != "torch" and not (requested == "auto" and torch.compiler.is_compiling())
+
+
+def obstacle_to(package: ModuleType, tensors: Sequence[Tensor]) -> str | None:
+    devices = list(map(attrgetter("device"), tensors))
+    if devices[0].type not in package.DEVICES:
+        return f"a tensor on {devices[0]}"
+    if devices.count(devices[0]) < len(devices):
+        return f"tensors on {' and '.join(sorted(set(map(str, devices))))}"
+    if unusual := set(map(type, tensors)) - ORDINARY_TENSORS:
+        return f"a {unusual.pop().__name__}"
+    return None if tensors[0].dtype in package.DTYPES else f"a {tensors[0].dtype} tensor"
+
+
+def resolve(
+    rule: Rule,
+    requested: str,
+    tensors: Sequence[Tensor],
+    obstacle: Callable[[], str | None] = lambda: None,
+) -> Rule:
+    """The function that will apply ``rule`` to these tensors: a kernel, or the rule itself.
+
+    ``obstacle`` gives the caller's own reason, if it has one, why no kernel can serve. ``"auto"``
+    then takes the rule, and so it does, with a warning, if the kernel cannot be imported or
+    compiled. A back end that is asked for by name raises ``ValueError`` instead.
+    """
+    if not wants_a_kernel(requested):
+        return rule
+    first, automatic = tensors[0], requested == "auto"
+    name = AUTOMATIC.get(first.device.type, "torch") if automatic else requested
+    if name == "torch":
+        return rule
+    found: Any = load(name)
+    if not isinstance(found, UnavailableError):
+        missing = None if rule.__name__ in found.MODULES else f"the rule {rule.__name__}"
+        if reason := missing or obstacle_to(found, tensors) or obstacle():
+            if automatic:
+                return rule
+            raise ValueError(f"backend {name!r} does not take {reason}: use 'auto' or 'torch'")
+        found = compiled(rule, name, first.device, first.dtype)
+    if not isinstance(found, UnavailableError):
+        return found
+    if not automatic:
+        raise ValueError(f"backend {name!r} cannot be loaded: {found}")
+    warn_once(name, str(found))
+    return rule

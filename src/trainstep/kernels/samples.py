@@ -1,0 +1,53 @@
+"""Small arguments for each rule, on which its kernel shows that it compiles here."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainstep import rules
+from trainstep.precision import wide_dtype
+
+
+def ones(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.ones(2, 16, device=device, dtype=dtype)
+
+
+def row_gradient(device: torch.device, dtype: torch.dtype) -> rules.RowGradient:
+    return rules.RowGradient(torch.arange(2, device=device), ones(device, dtype))
+
+
+def for_adam(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
+    state = rules.AdamState(0, ones(device, wide_dtype(dtype)), ones(device, wide_dtype(dtype)))
+    table = rules.Table(ones(device, dtype), state)
+    return [table], [row_gradient(device, dtype)], rules.AdamOptions()
+
+
+def for_merging(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
+    return row_gradient(device, dtype), 2
+
+
+def for_lars(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
+    layer = rules.LarsLayer(ones(device, dtype), ones(device, wide_dtype(dtype)))
+    return [layer], [ones(device, dtype)], rules.LarsOptions(lr=1.0, momentum=0.9)
+
+
+def for_lamb(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
+    wide = wide_dtype(dtype)
+    layer = rules.LambLayer(ones(device, dtype), ones(device, wide), ones(device, wide))
+    return [layer], [ones(device, dtype)], rules.LambOptions()
+
+
+def for_scoring(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
+    upstream = torch.ones(2, device=device, dtype=wide_dtype(dtype))
+    return ones(device, dtype), torch.arange(2, device=device), upstream, 0.0, True
+
+
+SAMPLES: dict[Any, Callable[[torch.device, torch.dtype], tuple[Any, ...]]] = {
+    rules.adam_step_: for_adam,
+    rules.merge_rows: for_merging,
+    rules.lars_step_: for_lars,
+    rules.lamb_step_: for_lamb,
+    rules.score_chunk_: for_scoring,
+}

@@ -1,0 +1,143 @@
+"""Options and saved state that the optimizers accept or refuse, whatever the back end."""
+
+import inspect
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+from tests.optim.optimizers import MAKERS, assert_same, new_weights, run, snapshot, weights_in
+from trainstep.optim import LAMB, LARS, RowwiseAdam, SparseAdam
+from trainstep.optim.base import constructor
+from trainstep.rules import LarsOptions, lars_step_
+
+BAD_FOR_ALL = {
+    "lr": [-1, math.nan, "fast", torch.ones(2)],
+    "weight_decay": [-1, math.inf],
+    "backend": ["cuda"],
+    "maximize": ["yes"],
+    "rounding": ["up"],
+    "rounding_seed": [0.5],
+}
+BAD_FOR_LAMB = {
+    "betas": [(0.9, 1.0)],
+    "eps": [-1],
+    "min_ratio": [-1],
+    "max_ratio": [0],
+    "adapt": [None],
+}
+BAD_FOR_LARS = {
+    "momentum": [-1],
+    "trust": [0],
+    "offset": [-1],
+    "min_ratio": [-1],
+    "max_ratio": [0, math.nan],
+    "nesterov": [True],
+    "larc": ["yes"],
+    "adapt": [None],
+}
+BAD_FOR_ADAM = {
+    "betas": [(0.9, 1.0), (0.9,), 0.9],
+    "eps": [-1],
+    "max_norm": [0, -1, math.nan],
+    "eps_on": ["root"],
+    "bias_correction": [True],
+    "lr_adaption": [True],
+    "lr_alpha": [-1],
+    "lr_normalized": ["no"],
+}
+
+
+BAD = {LARS: BAD_FOR_LARS, LAMB: BAD_FOR_LAMB, SparseAdam: BAD_FOR_ADAM, RowwiseAdam: BAD_FOR_ADAM}
+every_kind = pytest.mark.parametrize("kind", BAD)
+
+
+@pytest.fixture(params=MAKERS)
+def make(request):
+    return MAKERS[request.param]
+
+
+@every_kind
+def test_a_bad_option_is_refused_by_name_wherever_it_is_set(kind):
+    for name, values in (BAD_FOR_ALL | BAD[kind]).items():
+        for value in values:
+            first, second, *_ = new_weights()
+            with pytest.raises(ValueError, match=name):
+                kind([first], **{"lr": 0.1, name: value})
+            optimizer = kind([first], lr=0.1)
+            with pytest.raises(ValueError, match=name):
+                optimizer.add_param_group({"params": [second], name: value})
+            optimizer.add_param_group({"params": [second]})
+            optimizer.param_groups[1][name] = value
+            with pytest.raises(ValueError, match=name):
+                run(optimizer, [0])
+            assert_same(first, new_weights()[0])
+
+
+def test_foreign_or_newer_state_is_refused(make):
+    optimizer = run(make(new_weights()), [0])
+    before, newer = snapshot(optimizer), optimizer.state_dict()
+    assert newer["param_groups"][0]["format_version"] == 2
+    newer["param_groups"][0]["format_version"] = 3
+    with pytest.raises(ValueError, match="format_version 3"):
+        optimizer.load_state_dict(newer)
+    with pytest.raises(ValueError, match="another optimizer"):
+        optimizer.load_state_dict(torch.optim.SGD(new_weights()).state_dict())
+    assert_same(snapshot(optimizer), before)
+
+
+def test_state_of_another_shape_is_refused(make):
+    saved = run(make(new_weights()), [0]).state_dict()
+    grown = make([nn.Parameter(torch.zeros(9, 3)), *new_weights()[1:]])
+    with pytest.raises(ValueError, match=r"parameter 0 is \(9, 3\), not \(5, 3\)"):
+        grown.load_state_dict(saved)
+
+
+@every_kind
+@pytest.mark.parametrize(
+    "option",
+    [{"amsgrad": True}, {"dampening": 0.5}, {"capturable": True}, {"differentiable": True}],
+)
+def test_an_option_of_torch_optim_that_we_lack_is_refused(kind, option):
+    (name,) = option
+    with pytest.raises(ValueError, match=f"has no option {name}"):
+        kind([{"params": new_weights()} | option], lr=0.1)
+    run(kind([{"params": new_weights(), name: False, "foreach": True}], lr=0.1), [0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [
+        (LARS, {"betas": (0.9, 0.99)}),
+        (LARS, {"decoupled_weight_decay": True}),
+        (LAMB, {"momentum": 0.9}),
+        (SparseAdam, {"decoupled_weight_decay": False}),
+    ],
+)
+def test_another_optimizers_option_is_refused(kind, option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        kind([{"params": new_weights()} | option], lr=0.1, weight_decay=0.1)
+
+
+def test_a_new_option_needs_only_its_rule_and_older_state_takes_its_default():
+    @dataclass(frozen=True, kw_only=True)
+    class Newer(LarsOptions):
+        repeats: int = 1
+
+    def repeated(layers, grads, options):
+        for _ in range(options.repeats):
+            ratios = lars_step_(layers, grads, options)
+        return ratios
+
+    class Repeating(LARS):
+        options_type, rule, __init__ = Newer, repeated, constructor(Newer)
+
+    assert inspect.signature(Repeating).parameters["repeats"].default == 1
+    twice = run(Repeating(new_weights(), 1.0, repeats=2), [0])
+    old = run(LARS(new_weights(), 1.0, backend="torch"), [0, 0])
+    assert_same(weights_in(twice), weights_in(old))
+    twice.load_state_dict(old.state_dict())
+    assert twice.param_groups[0]["repeats"] == 1
+    assert_same(weights_in(run(twice, [1])), weights_in(run(old, [1])))
