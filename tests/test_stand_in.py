@@ -130,6 +130,13 @@ def test_copies_keep_their_device_and_gradients_return_to_theirs(x):
 
 
 @pytest.mark.cuda
+def test_a_device_block_places_new_tensors_unless_they_say_otherwise():
+    with torch.device("cuda"):
+        made = [nn.Linear(2, 2).weight, torch.tensor([1]), torch.ones(1, device="cpu")]
+    assert [tensor.is_cuda for tensor in (*made, torch.ones(1))] == [True, True, False, False]
+
+
+@pytest.mark.cuda
 def test_events_time_only_when_asked_to():
     timed = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
     untimed = torch.cuda.Event()

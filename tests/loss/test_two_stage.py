@@ -36,7 +36,7 @@ def staged_backward(model, source, target, **options):
 def test_equals_plain_autograd(rows, tied, replicas, chunk_size, device):
     ours, theirs = (tiny_model(tie_weights=tied).to(device, torch.float64) for _ in range(2))
     gpus = torch.cuda.device_count()
-    devices = ["cpu" if device.type == "cpu" else i % gpus for i in range(replicas)]
+    devices = ["cpu" if device.type == "cpu" else f"cuda:{i % gpus}" for i in range(replicas)]
     for _ in range(2):  # the second round must add to the first
         batch = sentences(rows, device)
         loss = staged_backward(ours, *batch, devices=devices, chunk_size=chunk_size)
@@ -44,10 +44,14 @@ def test_equals_plain_autograd(rows, tied, replicas, chunk_size, device):
     assert_close(gradients(ours), gradients(theirs), rtol=0, atol=1e-10)
 
 
+BY_NUMBER = pytest.param(0, marks=pytest.mark.real_gpu("torch.device(0) asks the driver"))
+
+
 @pytest.mark.cuda
-def test_replicas_may_be_on_other_kinds_of_device():
+@pytest.mark.parametrize("gpu", ["cuda", BY_NUMBER])
+def test_replicas_may_be_on_other_kinds_of_device(gpu):
     ours, theirs, batch = tiny_model().double(), tiny_model().double(), sentences(5)
-    staged_backward(ours, *batch, devices=["cuda", "cpu"])
+    staged_backward(ours, *batch, devices=[gpu, "cpu"])
     plain_backward(theirs, *batch)
     assert_close(gradients(ours), gradients(theirs), rtol=0, atol=1e-10)
 

@@ -5,6 +5,8 @@ from functools import wraps
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from tests.stand_in.placement import CUDA, label, place_named, place_of, placing, state, tensors_in
 from tests.stand_in.tensors import pin_
@@ -22,8 +24,14 @@ def set_default_device(device):
     default_place = None if device is None else place_named(device)
 
 
+def chosen_place():
+    """What a ``with torch.device(...)`` block or ``set_default_device`` asks for, if anything."""
+    blocks = [m for m in _get_current_function_mode_stack() if isinstance(m, DeviceContext)]
+    return place_named(blocks[-1].device) if blocks else default_place
+
+
 def default(args):
-    return default_place or "cpu"
+    return chosen_place() or "cpu"
 
 
 def like_first(args):
@@ -32,9 +40,9 @@ def like_first(args):
 
 def like_data(args):
     places = {place_of(tensor) for tensor in args if isinstance(tensor, Tensor)}
-    if not default_place and places >= {"cuda", "cpu"}:
+    if not chosen_place() and places >= {"cuda", "cpu"}:
         raise RuntimeError("Expected indices and values to be on the same device")
-    return default_place or ("cuda" if "cuda" in places else "cpu")
+    return chosen_place() or ("cuda" if "cuda" in places else "cpu")
 
 
 def brought_to(place, data):
@@ -53,13 +61,13 @@ def factory(real, usual_place, data=()):
     @wraps(real)
     def make(*args, device=None, pin_memory=False, **kwargs):
         if state.unseen:
-            return real(*args, **kwargs)
+            return real(*args, device="cpu", **kwargs)
         place = usual_place(args) if device is None else place_named(device)
         if place == "meta":
             return real(*args, device="meta", **kwargs)
         args = [brought_to(place, arg) if i in data else arg for i, arg in enumerate(args)]
         with placing(place):
-            tensor = label(real(*args, **kwargs), place)
+            tensor = label(real(*args, device="cpu", **kwargs), place)
         return pin_(tensor) if pin_memory else tensor
 
     return make
@@ -80,4 +88,4 @@ def install():
     replace(torch, "as_tensor", like_data, data=[0])
     replace(torch, "sparse_coo_tensor", like_data, data=[0, 1])
     torch.set_default_device = set_default_device
-    torch.get_default_device = lambda: CUDA if default_place == "cuda" else torch.device("cpu")
+    torch.get_default_device = lambda: CUDA if chosen_place() == "cuda" else torch.device("cpu")

@@ -4,8 +4,12 @@ import pytest
 
 from tests.stand_in import NAME, install, kernels
 
-# These train whole models, so they get the kernels' fast substitutes.
-TRAINING = ("tests/experiments/", "tests/translation/test_trainer.py")
+# These score thousands of tokens, which would take the interpreter minutes. They get substitutes.
+LARGE = (
+    "tests/experiments/",
+    "tests/loss/test_chunked.py::test_half_precision_stays_accurate_over_many_chunks",
+    "tests/translation/test_trainer.py",
+)
 
 
 def pytest_configure():
@@ -17,7 +21,7 @@ def pytest_report_header():
 
 
 def pytest_runtest_setup(item):
-    kernels.interpreting = not item.nodeid.startswith(TRAINING)
+    kernels.interpreting = not item.nodeid.startswith(LARGE)
     marker = item.get_closest_marker("real_gpu")
     if marker and item.get_closest_marker("cuda"):  # a test's CPU variant needs no GPU
         reason = marker.args[0] if marker.args else marker.kwargs.get("reason", "it is so marked")
