@@ -50,7 +50,7 @@ def compile_narrow(value: Any, like: Any) -> Any:
 
 
 @inlined
-def random_bits(key: int, counter: int) -> int:
+def random_bits(key: int, counter: int) -> np.uint32:
     """The hash of ``rules.rounding``. Numba widens every product, so each is cut back."""
     u32 = np.uint32
     bits = u32(u32(counter) * u32(GOLDEN) + u32(key))
