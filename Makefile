@@ -6,13 +6,13 @@ CHAPTERS ?= $(wildcard notebooks/*.ipynb)
 # Notebook kernels must find this environment's python first.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: book test lint test-unit test-notebooks test-site notebooks lab clean
+.PHONY: book test lint test-unit test-stand-in test-notebooks test-site notebooks gpu lab clean
 .NOTPARALLEL:
 
 book: $(READY)
 	"$(BIN)/jupyter-book" build . --all --warningiserror --keep-going
 
-test: lint test-unit test-notebooks test-site
+test: lint test-unit test-stand-in test-notebooks test-site
 
 lint: $(READY)
 	"$(BIN)/ruff" check .
@@ -21,6 +21,12 @@ lint: $(READY)
 
 test-unit: $(READY)
 	"$(BIN)/pytest" -m "not site"
+
+# The CUDA tests and every chapter on a stand-in for a GPU, two at a time.
+test-stand-in: $(READY)
+	printf '%s\n' "-m pytest -q -p tests.stand_in.plugin -m cuda" \
+		$(foreach chapter,$(CHAPTERS),"-m tests.stand_in scripts/run_chapter.py $(chapter)") \
+		| xargs -L 1 -P 2 "$(BIN)/python"
 
 # The stored outputs are a CPU's, without repeated runs, so the comparison must be too.
 test-notebooks: $(READY)
@@ -32,6 +38,9 @@ test-site: book
 notebooks: $(READY)
 	"$(BIN)/python" scripts/execute_notebooks.py $(CHAPTERS)
 
+gpu: $(READY)
+	"$(BIN)/python" scripts/gpu_sitting.py
+
 lab: $(READY)
 	"$(BIN)/jupyter" lab notebooks
 
@@ -42,6 +51,6 @@ $(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet -r requirements.txt -e ".[book,dev]"
-	@# Tests compare with its LARS alone; its dependencies would replace torch.
+	@# Tests compare with its LARS and LAMB alone; its dependencies would replace torch.
 	"$(BIN)/python" -m pip install --quiet --no-deps timm==1.0.32
 	touch $@

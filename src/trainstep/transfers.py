@@ -4,6 +4,8 @@ Python queues work for a GPU and runs ahead of it. An ordinary copy in either di
 Python wait until the queue is empty, and the GPU then idles until more work is queued.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,11 +19,19 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
+def read_together(vectors: Sequence[Tensor]) -> list[list[float]]:
+    """Each vector as a list, for one wait on each GPU. Those on one device are promoted alike."""
+    on_device: dict[torch.device, list[Tensor]] = {}
+    for vector in vectors:
+        on_device.setdefault(vector.device, []).append(vector)
+    numbers = {device: iter(torch.cat(some).tolist()) for device, some in on_device.items()}
+    return [[next(numbers[vector.device]) for _ in range(len(vector))] for vector in vectors]
+
+
 def read_numbers(*scalars: Tensor) -> list[float]:
     """``float`` of each scalar, for one wait in all.
 
     >>> read_numbers(torch.tensor(0.5), torch.tensor(2**24 + 1))
     [0.5, 16777217.0]
     """
-    device = next((scalar.device for scalar in scalars if not scalar.is_cpu), torch.device("cpu"))
-    return torch.stack([upload(scalar, device).double() for scalar in scalars]).tolist()
+    return [number for (number,) in read_together([x.double().reshape(1) for x in scalars])]

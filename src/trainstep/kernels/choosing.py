@@ -62,14 +62,15 @@ def wants_a_kernel(requested: str) -> bool:
 
 
 def obstacle_to(package: ModuleType, tensors: Sequence[Tensor]) -> str | None:
-    devices = list(map(attrgetter("device"), tensors))
-    if devices[0].type not in package.DEVICES:
-        return f"a tensor on {devices[0]}"
-    if devices.count(devices[0]) < len(devices):
-        return f"tensors on {' and '.join(sorted(set(map(str, devices))))}"
+    first = tensors[0]
+    if first.device.type not in package.DEVICES:
+        return f"a tensor on {first.device}"
+    place = attrgetter("is_cpu") if first.is_cpu else Tensor.get_device  # quicker than .device
+    if len(set(map(place, tensors))) > 1:
+        return f"tensors on {' and '.join(sorted({str(tensor.device) for tensor in tensors}))}"
     if unusual := set(map(type, tensors)) - ORDINARY_TENSORS:
         return f"a {unusual.pop().__name__}"
-    return None if tensors[0].dtype in package.DTYPES else f"a {tensors[0].dtype} tensor"
+    return None if first.dtype in package.DTYPES else f"a {first.dtype} tensor"
 
 
 def resolve(

@@ -102,6 +102,8 @@ def check_table(table: Table, grad: RowGradient, options: AdamOptions) -> tuple[
     check_size(state.exp_avg_sq, rows if options.rowwise else rows * width)
     check_size(state.row_steps, rows)
     check_size(grad.values, width * (rows if grad.ids is None else grad.ids.numel()))
+    if grad.ids is not None and grad.ids.dtype != torch.long:
+        raise TypeError(f"ids must be 64-bit integers, got {grad.ids.dtype}")
     return rows, width
 
 

@@ -9,7 +9,7 @@ from trainstep.kernels.pages import zeros_on_huge_pages
 from trainstep.optim.base import State
 from trainstep.precision import wide_dtype
 from trainstep.rules.adam import AdamOptions, AdamState, Table
-from trainstep.rules.rows import RowGradient, rows_and_width
+from trainstep.rules.rows import RowGradient, check_row_ids, rows_and_width
 
 
 def check_gradient(weight: Tensor, algorithm: str) -> None:
@@ -21,6 +21,19 @@ def check_gradient(weight: Tensor, algorithm: str) -> None:
         raise TypeError(f"{algorithm} does not take sharded parameters")
     if grad.layout not in (torch.strided, torch.sparse_coo):
         raise TypeError(f"{algorithm} needs dense or sparse COO gradients, got {grad.layout}")
+
+
+def check_ids_here(tables: list[Table], grads: list[RowGradient]) -> list[tuple[Tensor, int]]:
+    """Check the ids that are on the CPU. For the others, return their extremes and their bound."""
+    unread = []
+    for table, grad in zip(tables, grads, strict=True):
+        if grad.ids is not None and grad.ids.numel():
+            extremes, rows = grad.ids.aminmax(), table.weight.size(0)
+            if grad.ids.is_cpu:
+                check_row_ids(map(int, extremes), rows)
+            else:
+                unread.append((torch.stack(extremes), rows))
+    return unread
 
 
 def complete_state_(state: State, weight: Tensor, options: AdamOptions) -> None:

@@ -1,9 +1,9 @@
 """Sparse and row-wise Adam as PyTorch optimizers. The rule is in ``trainstep.rules.adam``."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -12,12 +12,12 @@ from trainstep.kernels.layout import table_operands
 from trainstep.optim.adaption import compare_with_last_moves, is_built_by_zero, keep_moves
 from trainstep.optim.base import Group, RuleOptimizer, constructor
 from trainstep.optim.batching import Call, plan_calls
-from trainstep.optim.rows import as_rows, check_gradient, complete_state_
-from trainstep.optim.waiting import read_together
+from trainstep.optim.rows import as_rows, check_gradient, check_ids_here, complete_state_
 from trainstep.rules.adam import AdamOptions, RowwiseAdamOptions, Table, adam_step_
 from trainstep.rules.adaption import adapted_factor, agreement, compare
 from trainstep.rules.options import StepOptions
 from trainstep.rules.rows import RowGradient, Rows, check_row_ids, merge_rows, rows_and_width
+from trainstep.transfers import read_together
 
 
 class Plan(NamedTuple):
@@ -72,13 +72,7 @@ class LazyAdam(RuleOptimizer):
 
     def execute(self, plans: list[Plan]) -> None:
         """All that Python must know beforehand is read at once, so a GPU is waited for once."""
-        listed = [
-            (table, grad.ids)
-            for plan in plans
-            for table, grad in zip(plan.tables, plan.grads, strict=True)
-            if grad.ids is not None and grad.ids.numel()
-        ]
-        extremes = [torch.stack(ids.aminmax()) for _, ids in listed]
+        unread = [pair for plan in plans for pair in check_ids_here(plan.tables, plan.grads)]
         sums = [self.merged_gradients(plan) for plan in plans]
         comparisons = [
             compare_with_last_moves(plan.group, self.state, grads)
@@ -86,9 +80,10 @@ class LazyAdam(RuleOptimizer):
             else []
             for plan, grads in zip(plans, sums, strict=True)
         ]
-        numbers = iter(read_together(extremes + [c for each in comparisons for c in each]))
-        for table, _ in listed:
-            check_row_ids([int(extreme) for extreme in next(numbers)], table.weight.size(0))
+        extremes = [extremes for extremes, _ in unread]
+        numbers = iter(read_together([*extremes, *chain(*comparisons)]))
+        for _, rows in unread:
+            check_row_ids(next(numbers), rows)
         for plan, grads, each in zip(plans, sums, comparisons, strict=True):
             self.update(plan, grads, [next(numbers) for _ in each])
 

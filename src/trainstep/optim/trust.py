@@ -10,9 +10,9 @@ from torch import Tensor
 from trainstep.kernels.layout import Operands
 from trainstep.optim.base import Group, RuleOptimizer, State
 from trainstep.optim.batching import Call, plan_calls
-from trainstep.optim.waiting import read_together
 from trainstep.precision import wide_dtype
 from trainstep.rules.trust import Ratios, TrustOptions
+from trainstep.transfers import read_together
 
 
 class LayerRatio(NamedTuple):
@@ -82,7 +82,8 @@ class TrustRatioOptimizer(RuleOptimizer):
                 state.setdefault("step", 0)
         keys = self.noise_keys(options, weights)
         grads: list[Any] = [weight.grad for weight in weights]
-        if any([grad.layout != torch.strided or grad.dtype.is_complex for grad in grads]):  # noqa: C419
+        kinds = set(map(operator.attrgetter("layout", "dtype"), grads))
+        if any(layout != torch.strided or dtype.is_complex for layout, dtype in kinds):
             weights, grads = list(map(as_real, weights)), [as_real(as_dense(g)) for g in grads]
             moments = [list(map(as_real, each)) for each in moments]
         operands = Operands(weights, grads, moments)

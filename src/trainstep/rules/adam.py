@@ -14,7 +14,7 @@ These are Caffe2's ``SparseAdam`` and ``RowWiseSparseAdam``, and FBGEMM's ``PART
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ class AdamOptions(StepOptions):
         lr_normalized: Adapt by the cosine, multiplying the rate, rather than by the dot product.
     """
 
-    rowwise: ClassVar[bool] = False
+    rowwise = False  # the algorithm, and not an option of it
 
     lr: float | Tensor = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)

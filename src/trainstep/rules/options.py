@@ -1,7 +1,7 @@
 """The options that every rule has."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import torch
@@ -46,7 +46,7 @@ class StepOptions:
     @classmethod
     def from_group(cls, group: Mapping[str, Any]) -> Self:
         """The options in a parameter group. One that an older group lacks takes its default."""
-        given = {field.name: group[field.name] for field in fields(cls) if field.name in group}
+        given = {name: group[name] for name in cls.__dataclass_fields__ if name in group}
         lr = given.get("lr")
         if isinstance(lr, Tensor) and lr.numel() == 1:
             # A compiled step keeps the tensor, so that a new rate needs no new graph.

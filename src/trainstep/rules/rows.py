@@ -1,6 +1,7 @@
 """Reading and writing the rows that a gradient touches. A row is an index of the first axis."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -44,10 +45,10 @@ def write_rows_(table: Tensor, ids: Tensor | None, values: Tensor) -> None:
         table.index_copy_(0, ids, values.reshape(len(ids), *table.shape[1:]))
 
 
-def check_row_ids(extremes: list[int], rows: int) -> None:
+def check_row_ids(extremes: Iterable[float], rows: int) -> None:
     for extreme in extremes:
         if not 0 <= extreme < rows:
-            raise IndexError(f"row {extreme} is outside a table of {rows} rows")
+            raise IndexError(f"row {int(extreme)} is outside a table of {rows} rows")
 
 
 def merge_rows(grad: RowGradient, table_rows: int) -> Rows:

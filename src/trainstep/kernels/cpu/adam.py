@@ -1,6 +1,5 @@
-"""Sparse Adam in one visit to each touched row: merge, moments, update and project."""
+"""Sparse Adam on whole tables: find the touched rows, and share them among the threads."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,11 +7,10 @@ import numpy as np
 import torch
 from numba import prange
 
-from trainstep.kernels.cpu.compiling import inlined, kernel, threaded
-from trainstep.kernels.cpu.max_norm import project, through_the_cap
-from trainstep.kernels.cpu.memory import Array, as_array, prefetch_row, spare_row
-from trainstep.kernels.cpu.merging import AHEAD, Listings, list_rows, stretches, sum_listings
-from trainstep.kernels.cpu.numbers import add_square, root_of, rounded, widen
+from trainstep.kernels.cpu.adam_rows import Arrays, Step, step_rows
+from trainstep.kernels.cpu.compiling import kernel, threaded
+from trainstep.kernels.cpu.memory import Array, array_at, like, spare_row
+from trainstep.kernels.cpu.merging import AHEAD, Listings, list_every_row, list_rows, stretches
 from trainstep.kernels.cpu.threads import threads_for
 from trainstep.kernels.directory import NO_KEY
 from trainstep.kernels.layout import check_table, mark_changed
@@ -20,116 +18,19 @@ from trainstep.rules import AdamOptions, RowGradient, Rows, Table
 from trainstep.rules.max_norm import margin
 
 
-class Arrays(NamedTuple):
-    """A table's memory. What is not wanted is empty."""
+class Place(NamedTuple):
+    """The addresses and sizes of a table and its gradient."""
 
-    weight: Array
-    m: Array
-    v: Array
-    visits: Array
-    kept: Array  # the direction of each distinct row, for rate adaption
-
-
-class Step(NamedTuple):
-    """The options, as the numbers and flags that Numba can take."""
-
-    lr: float
-    beta1: float
-    beta2: float
-    blend: float  # 1 − β₁, or its negative to maximize
-    eps: float
-    weight_decay: float
-    cap: float
-    radius: float  # where a row beyond the cap is put
-    t: float
-    noise_key: int
-    eps_corrected: bool
-    rowwise: bool
-    t_by_row: bool
-    hypergradient: bool
-
-
-@inlined
-def corrections(step: Step, t: float) -> tuple[float, float]:
-    """The gain and the ε for which u = gain · m / (√v + ε)."""
-    root = math.sqrt(1 - step.beta2**t)
-    return root / (1 - step.beta1**t), step.eps * root if step.eps_corrected else step.eps
-
-
-@inlined
-def rowwise_moments(g: Array, m: Array, v: Array, eps: float, step: Step) -> float:
-    """Update one row's moments, and return the number that m is to be divided by."""
-    real, squares = g.dtype.type, 0.0  # a float64 constant would widen the whole loop
-    for j in range(len(g)):
-        m[j] = real(step.beta1) * m[j] + real(step.blend) * g[j]
-        squares = add_square(squares, g[j])
-    v[0] = step.beta2 * v[0] + (1 - step.beta2) / len(g) * squares
-    return math.sqrt(v[0]) + eps
-
-
-@inlined
-def elementwise_moments(g: Array, m: Array, v: Array, eps: float, step: Step) -> None:
-    """Update one row's moments, and write m / (√v + ε) over g."""
-    real = g.dtype.type
-    for j in range(len(g)):
-        m[j] = real(step.beta1) * m[j] + real(step.blend) * g[j]
-        v[j] = real(step.beta2) * v[j] + real(1 - step.beta2) * g[j] * g[j]
-        g[j] = m[j] / (math.sqrt(v[j]) + real(eps))
-
-
-@inlined
-def move_row(w: Array, row: int, factor: float, along: Array, exact: Array, step: Step) -> None:
-    """Step by u = factor · along, and cap the row while it is still in the cache."""
-    real, squares = exact.dtype.type, 0.0
-    for j in range(len(w)):
-        u = real(factor) * along[j]
-        exact[j] = widen(w[j]) - real(step.lr) * (u + real(step.weight_decay) * widen(w[j]))
-        w[j] = rounded(exact[j], w, step.noise_key, row * len(w) + j)
-        squares = add_square(squares, w[j])
-    norm = root_of(squares, w)
-    if norm > step.cap:
-        project(w, exact, norm, step.radius)
-
-
-@inlined
-def move_and_keep(
-    w: Array, row: int, factor: float, along: Array, exact: Array, step: Step, kept: Array
-) -> None:
-    """``move_row``, which also keeps the direction that rate adaption needs."""
-    real = exact.dtype.type
-    for j in range(len(kept)):
-        kept[j] = real(factor) * along[j]
-        if step.hypergradient:
-            kept[j] += real(step.weight_decay) * widen(w[j])
-    if step.lr:
-        move_row(w, row, factor, along, exact, step)
-        if step.hypergradient:
-            through_the_cap(kept, exact, step.cap)
-
-
-@inlined
-def step_rows(
-    table: Arrays, listed: Listings, step: Step, share: range, ahead: int, g: Array, exact: Array
-) -> None:
-    gain, eps = corrections(step, step.t)
-    for k in share:
-        row, coming = listed.rows[k], listed.rows[min(k + ahead, len(listed.rows) - 1)]
-        if ahead:
-            prefetch_row(table.weight, coming)
-            prefetch_row(table.m, coming)
-            prefetch_row(table.v, coming)
-        if len(table.visits):
-            table.visits[row] += 1
-            if step.t_by_row:
-                gain, eps = corrections(step, float(table.visits[row]))
-        sum_listings(g, listed, k, ahead)
-        m, v = table.m[row], table.v[row]
-        if step.rowwise:
-            factor, along = gain / rowwise_moments(g, m, v, eps, step), m
-        else:
-            elementwise_moments(g, m, v, eps, step)
-            factor, along = gain, g
-        move_and_keep(table.weight[row], row, factor, along, exact, step, table.kept[k])
+    weight: int
+    m: int
+    v: int
+    visits: int  # or 0
+    ids: int
+    values: int
+    rows: int
+    width: int
+    listings: int
+    dense: bool
 
 
 @kernel
@@ -152,6 +53,48 @@ def step_parts(
             step_part(table, listed, step, bounds, ahead, np.int64(part), parts)
 
 
+@kernel
+def step_table(
+    place: Place, stored: Array, wide: Array, step: Step, ahead: int, even: bool, threads: int
+) -> tuple[Array, Array]:
+    """One call does it all, since each call from Python costs as much as a hundred rows."""
+    size, width, ids = place.rows * place.width, place.width, np.empty(0, np.int64)
+    values = array_at(place.values, stored, place.listings * width).reshape(place.listings, width)
+    if place.dense:
+        listed = list_every_row(values)
+    else:
+        listed = list_rows(array_at(place.ids, ids, place.listings), values, place.rows)
+    v_width = 1 if step.rowwise else width
+    table = Arrays(
+        weight=array_at(place.weight, stored, size).reshape(place.rows, width),
+        m=array_at(place.m, wide, size).reshape(place.rows, width),
+        v=array_at(place.v, wide, place.rows * v_width).reshape(place.rows, v_width),
+        visits=array_at(place.visits, ids, place.rows if place.visits else 0),
+        kept=np.empty((len(listed.rows), width if step.keep else 0), wide.dtype),
+    )
+    step_parts(table, listed, step, stretches(listed.starts, threads, even), ahead, threads)
+    return listed.rows, table.kept
+
+
+def locate(table: Table, grad: RowGradient, options: AdamOptions) -> tuple[Place, RowGradient]:
+    """Where everything is, and the contiguous gradient, which must outlive the call."""
+    (rows, width), state = check_table(table, grad, options), table.state
+    ids, values = None if grad.ids is None else grad.ids.contiguous(), grad.values.contiguous()
+    place = Place(
+        weight=table.weight.data_ptr(),
+        m=state.exp_avg.data_ptr(),
+        v=state.exp_avg_sq.data_ptr(),
+        visits=0 if state.row_steps is None else state.row_steps.data_ptr(),
+        ids=0 if ids is None else ids.data_ptr(),
+        values=values.data_ptr(),
+        rows=rows,
+        width=width,
+        listings=rows if ids is None else ids.numel(),
+        dense=ids is None,
+    )
+    return place, RowGradient(ids, values)
+
+
 def numbers_for(table: Table, width: int, options: AdamOptions) -> Step:
     (beta1, beta2), cap = map(float, options.betas), float(options.cap)
     return Step(
@@ -168,6 +111,7 @@ def numbers_for(table: Table, width: int, options: AdamOptions) -> Step:
         eps_corrected=options.eps_on == "corrected",
         rowwise=options.rowwise,
         t_by_row=options.bias_correction == "row",
+        keep=options.lr_adaption is not None,
         hypergradient=options.lr_adaption == "hypergradient",
     )
 
@@ -181,23 +125,15 @@ def adam_step_(
     even: bool = True,
 ) -> list[Rows]:
     """``ahead`` and ``even`` change only the speed; chapter 12 measures what each is worth."""
-    shapes = [check_table(table, grad, options) for table, grad in zip(tables, grads, strict=True)]
+    places = [locate(table, grad, options) for table, grad in zip(tables, grads, strict=True)]
     directions = []
-    for table, grad, (rows, width) in zip(tables, grads, shapes, strict=True):
-        listed, state = list_rows(grad.ids, grad.values, rows, width), table.state
-        m, counts = as_array(state.exp_avg, rows, width), state.row_steps
-        arrays = Arrays(
-            weight=as_array(table.weight, rows, width),
-            m=m,
-            v=as_array(state.exp_avg_sq, rows, 1 if options.rowwise else width),
-            visits=np.empty(0, np.int64) if counts is None else as_array(counts, rows),
-            kept=np.empty((len(listed.rows), width if options.lr_adaption else 0), m.dtype),
-        )
-        with threads_for(listed.values.size) as threads:
-            bounds = stretches(listed.starts, threads, even)
-            step_parts(arrays, listed, numbers_for(table, width, options), bounds, ahead, threads)
+    for table, grad, (place, _) in zip(tables, grads, places, strict=True):
+        stored, wide = like(table.weight.dtype), like(table.state.exp_avg.dtype)
+        step = numbers_for(table, place.width, options)
+        with threads_for(place.listings * place.width) as threads:
+            rows, kept = step_table(place, stored, wide, step, ahead, even, threads)
         mark_changed(table)
         if options.lr_adaption:
-            ids = None if grad.ids is None else torch.from_numpy(listed.rows.copy())
-            directions.append(Rows(ids, torch.from_numpy(arrays.kept)))
+            ids = None if grad.ids is None else torch.from_numpy(rows.copy())
+            directions.append(Rows(ids, torch.from_numpy(kept)))
     return directions

@@ -1,6 +1,7 @@
 """Tensors as arrays, and asking for memory before it is needed."""
 
 import math
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,6 +33,7 @@ def as_array(tensor: Tensor, *shape: int) -> Array:
     return np.asarray(SimpleNamespace(__array_interface__=layout, owner=tensor))
 
 
+@cache
 def like(dtype: torch.dtype) -> Array:
     """An empty array, which tells a kernel what kind of number lies at an address."""
     return np.empty(0, TYPE_CODES[dtype])

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numba import prange
-from torch import Tensor
 
 from trainstep import rules
 from trainstep.kernels.cpu.compiling import inlined, kernel, threaded
@@ -73,14 +72,16 @@ def group_ids(unsorted: Array, table_rows: int) -> tuple[Array, Array, Array]:
     return rows[:distinct], starts[: distinct + 1], order[:count]
 
 
-def list_rows(ids: Tensor | None, values: Tensor, table_rows: int, width: int) -> Listings:
-    """``None`` lists every row once."""
-    if ids is None:
-        every = np.arange(table_rows + 1)
-        grouped = every[:-1], every, every[:-1]
-    else:
-        grouped = group_ids(as_array(ids.contiguous(), len(ids)), table_rows)
-    return Listings(*grouped, as_array(values.contiguous(), len(grouped[2]), width))
+@kernel
+def list_rows(ids: Array, values: Array, table_rows: int) -> Listings:
+    rows, starts, order = group_ids(ids, table_rows)
+    return Listings(rows, starts, order, values)
+
+
+@kernel
+def list_every_row(values: Array) -> Listings:
+    every = np.arange(len(values) + 1)
+    return Listings(every[:-1], every, every[:-1], values)
 
 
 @kernel
@@ -100,6 +101,7 @@ def cut_by_cost(starts: Array, pieces: int) -> Array:
     return bounds
 
 
+@kernel
 def stretches(starts: Array, threads: int, even: bool = True) -> Array:
     """Thread i takes stretches i, i + threads, ..., which evens out what bytes do not predict."""
     if even and threads > 1:
@@ -142,9 +144,10 @@ def merge_rows(grad: RowGradient, table_rows: int) -> Rows:
     if grad.ids is None:
         return rules.merge_rows(grad, table_rows)
     if grad.ids.numel():
-        check_row_ids([int(extreme) for extreme in grad.ids.aminmax()], table_rows)
+        check_row_ids(map(int, grad.ids.aminmax()), table_rows)
     width, dtype = rows_and_width(grad.values)[1], wide_dtype(grad.values.dtype)
-    listed = list_rows(grad.ids, grad.values, table_rows, width)
+    ids = as_array(grad.ids.contiguous(), len(grad.ids))
+    listed = list_rows(ids, as_array(grad.values.contiguous(), len(ids), width), table_rows)
     merged = torch.empty(len(listed.rows), width, dtype=dtype, device="cpu")
     with threads_for(listed.values.size) as threads:
         sum_parts(
