@@ -98,7 +98,7 @@ def test_state_of_another_shape_is_refused(make):
 @every_kind
 @pytest.mark.parametrize(
     "option",
-    [{"amsgrad": True}, {"dampening": 0.5}, {"capturable": True}, {"differentiable": True}],
+    [{"amsgrad": True}, {"dampening": 0.5}, {"centered": True}, {"differentiable": True}],
 )
 def test_an_option_of_torch_optim_that_we_lack_is_refused(kind, option):
     (name,) = option
@@ -141,3 +141,12 @@ def test_a_new_option_needs_only_its_rule_and_older_state_takes_its_default():
     twice.load_state_dict(old.state_dict())
     assert twice.param_groups[0]["repeats"] == 1
     assert_same(weights_in(run(twice, [1])), weights_in(run(old, [1])))
+
+
+@every_kind
+def test_capturable_is_refused_during_a_capture(kind, monkeypatch):
+    optimizer = run(kind([{"params": new_weights(), "capturable": True}], lr=0.1), [0])
+    for name in ("is_initialized", "is_current_stream_capturing"):
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    with pytest.raises(ValueError, match="not capturable"):
+        optimizer.step()

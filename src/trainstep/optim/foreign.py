@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from trainstep.rules.options import StepOptions
 
 # Each with the value at which it asks for nothing. "foreach" and "fused" change no result.
@@ -12,7 +14,6 @@ NEUTRAL: dict[str, Any] = {
     "amsgrad": False,
     "beta2_decay": None,
     "betas": None,
-    "capturable": False,
     "centered": False,
     "dampening": 0,
     "differentiable": False,
@@ -32,7 +33,15 @@ NEUTRAL: dict[str, Any] = {
 }
 
 
+def is_capturing() -> bool:
+    in_use = not torch.compiler.is_compiling() and torch.cuda.is_initialized()
+    return in_use and torch.cuda.is_current_stream_capturing()
+
+
 def refuse_foreign_options(group: Mapping[str, Any], options: StepOptions, algorithm: str) -> None:
+    # torch.compile sets this flag in any optimizer's groups, so it is refused only when it is used.
+    if group.get("capturable") and is_capturing():
+        raise ValueError(f"{algorithm} is not capturable: take its step outside the CUDA graph")
     # Our Adams always decouple their decay, and LARS never does.
     decoupled = hasattr(options, "betas")
     if options.weight_decay and group.get("decoupled_weight_decay", decoupled) != decoupled:
