@@ -18,7 +18,7 @@ def fused(*inputs, **options):
     return chunked_cross_entropy(*inputs, chunk_size=4, backend="triton", **options)
 
 
-@pytest.mark.parametrize("words", [1, 11, 4096, 9000])
+@pytest.mark.parametrize("words", [1, 11, 4096, 33_001])
 @pytest.mark.parametrize(("reduction", "smoothing"), [("mean", 0.1), ("none", 0.0), ("sum", 1.0)])
 def test_equals_pytorch(words, reduction, smoothing, device):
     inputs = problem((7,), words, device=device)
@@ -29,9 +29,9 @@ def test_equals_pytorch(words, reduction, smoothing, device):
 
 
 def test_huge_logits_and_a_whole_block_of_banned_classes(device):
-    hidden, weight, target, bias = problem((7,), 5000, torch.float32, device)
-    banned = torch.where(torch.arange(5000, device=device) < 4200, -torch.inf, bias)
-    inputs = hidden * 1e4, weight, torch.where(target < 0, target, 4999), banned
+    hidden, weight, target, bias = problem((7,), 17_000, torch.float32, device)
+    banned = torch.where(torch.arange(17_000, device=device) < 16_500, -torch.inf, bias)
+    inputs = hidden * 1e4, weight, torch.where(target < 0, target, 16_999), banned
     assert_close(with_gradients(fused, inputs), with_gradients(plain, inputs), rtol=1e-4, atol=1e-2)
 
 

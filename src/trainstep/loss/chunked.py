@@ -153,7 +153,9 @@ class ChunkedLoss(torch.autograd.Function):
 
 def default_chunk_size(vocab_size: int, device: torch.device) -> int:
     """Enough rows to pay for reading the weight, and enough logits to pay for each call."""
-    return max(256, (2**20 if device.type == "cpu" else 2**26) // vocab_size)
+    if device.type == "cpu":
+        return max(256, 2**20 // vocab_size)
+    return 256 * max(1, 2**18 // vocab_size)  # whole tiles for the GPU's matrix products
 
 
 def chunked_cross_entropy(

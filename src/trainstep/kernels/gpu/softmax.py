@@ -11,16 +11,16 @@ from torch import Tensor
 from trainstep.kernels.gpu.launching import VECTOR_BYTES, launch, power_of_two
 from trainstep.kernels.gpu.numbers import narrow
 
-BLOCK, WARPS = 8192, 16
+BLOCK, WARPS = 16384, 16
 
 
 @triton.jit
-def include(x: tl.tensor, mask: tl.tensor, top: tl.tensor) -> tuple:
-    """The new largest logit, the factor that rescales older sums to it, and exp(x − largest)."""
+def include(x: tl.tensor, mask: tl.tensor, top: tl.tensor, total: tl.tensor) -> tuple:
+    """The largest logit so far, and the sum of exp(logit − largest), rescaled if that has risen."""
     x = tl.where(mask, x, -float("inf"))
     new_top = tl.maximum(top, tl.max(x))
     shift = tl.where(new_top == -float("inf"), 0.0, new_top)  # a block may be all masked
-    return new_top, tl.exp(top - shift), tl.exp(x - shift)
+    return new_top, total * tl.exp(top - shift) + tl.sum(tl.exp(x - shift))
 
 
 @triton.jit
@@ -48,21 +48,16 @@ def score_tokens(
     rim = tl.load(row + rim_word, on_rim, other=0.0).to(real)
     chosen = tl.load(row + target, (target >= 0) & (target < WORDS), other=0.0).to(real)
 
-    # The running sums of exp(logit − top) are rescaled whenever a block raises the top.
-    top = tl.full((), -float("inf"), real)
-    totals, sums = tl.zeros((BLOCK,), real), tl.zeros((BLOCK,), real)
+    top, total = include(rim, on_rim, tl.full((), -float("inf"), real), tl.zeros((), real))
+    mean = tl.sum(rim) / WORDS
     for start in range(0, WORDS, BLOCK):
         at = start + tl.arange(0, BLOCK)
         x = tl.load(body + at, at < size, other=0.0).to(real)
-        top, rescale, exps = include(x, at < size, top)
-        totals = totals * rescale + exps
         if SMOOTHED:
-            sums += x
-    top, rescale, rim_exps = include(rim, on_rim, top)
-    total = tl.sum(totals) * rescale + tl.sum(rim_exps)
+            mean += tl.sum(x) / WORDS
+        top, total = include(x, at < size, top, total)
     spread, loss = tl.full((), smoothing, real), (top - chosen) + tl.log(total)
     if SMOOTHED:
-        mean = (tl.sum(sums) + tl.sum(rim)) / WORDS
         loss = (1 - spread) * loss + spread * ((top - mean) + tl.log(total))
     tl.store(losses + token, loss)
 
