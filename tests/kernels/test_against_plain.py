@@ -1,5 +1,7 @@
 """The sizes at which kernels go wrong: across blocks, spans and threads."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -150,3 +152,25 @@ def test_a_table_with_more_than_two_billion_numbers():
     RowwiseAdam([table], lr=1.0, backend="triton").step()
     assert table[-1].tolist() == pytest.approx([-1.0] * 1024, rel=1e-5)
     assert not table[:-1].any()
+
+
+@pytest.mark.parametrize("kind", [LAMB, SparseAdam, partial(LARS, momentum=0.9, weight_decay=0.1)])
+def test_the_bits_do_not_depend_on_where_the_tensors_lie(target, kind):
+    """Or DDP's ranks would drift apart. Neighbours in memory can send a loop down another path."""
+    backend, device = target
+    start, *grads = torch.randn(6, 24, device=device)
+
+    def stepped(distance):
+        weight, grad, *moments = torch.zeros(4, distance, device=device)[:, :24]
+        weight = nn.Parameter(weight.copy_(start)[None])
+        weight.grad, optimizer = grad[None], kind([weight], lr=0.1, backend=backend)
+        names = ["momentum_buffer"] if isinstance(optimizer, LARS) else ["exp_avg", "exp_avg_sq"]
+        optimizer.state[weight] = {"step": 0} | {
+            n: m[None] for n, m in zip(names, moments, strict=False)
+        }
+        for values in grads:
+            grad.copy_(values)
+            optimizer.step()
+        return weight
+
+    assert torch.equal(stepped(24), stepped(4096))

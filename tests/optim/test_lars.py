@@ -98,7 +98,10 @@ def test_takes_the_gradients_and_rates_that_sgd_takes(kind, lr, maximize):
     start, *grads = torch.randn(4, 4, 3, dtype=torch.complex64 if kind == "complex" else None)
     ours, theirs = nn.Parameter(start.clone()), nn.Parameter(start.clone())
     options = {"lr": lr, "momentum": 0.9, "maximize": maximize}
-    optimizers = LARS([ours], adapt=False, **options), torch.optim.SGD([theirs], **options)
+    optimizers = (
+        LARS([ours], adapt=False, **options),
+        torch.optim.SGD([theirs], foreach=False, **options),
+    )
     for grad in grads:
         if kind != "complex":
             grad = grad.relu().to_sparse(1 if kind == "sparse by rows" else 2)

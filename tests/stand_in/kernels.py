@@ -15,14 +15,11 @@ interpreting = True  # too slow for training, so whoever trains turns it off
 def substitutes():
     """Each function that launches kernels, and plain code that has the same signature."""
     from trainstep import rules
-    from trainstep.kernels import cpu, gpu
-
-    def kernel_in(package, name):
-        return getattr(import_module(f"{package.__name__}.{package.MODULES[name]}"), name)
+    from trainstep.kernels import gpu
 
     return {
-        kernel_in(gpu, name): kernel_in(cpu, name) if name in cpu.MODULES else getattr(rules, name)
-        for name in gpu.MODULES
+        getattr(import_module(f"{gpu.__name__}.{module}"), name): getattr(rules, name)
+        for name, module in gpu.MODULES.items()
     }
 
 

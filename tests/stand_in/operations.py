@@ -28,7 +28,8 @@ def may_mix(name, writes, args, tensors):
     if name in NO_CPU_SCALARS or (place_of(tensors[0]) == "cpu" and (writes or name in INDEXING)):
         return False
     indices = {id(index) for index in args[1]} if name in INDEXING else set()
-    return all(t.dim() == 0 or id(t) in indices for t in tensors if place_of(t) == "cpu")
+    on_cpu = [t for t in tensors if place_of(t) == "cpu" and t.numel()]  # empty ones lose labels
+    return all(t.dim() == 0 or id(t) in indices for t in on_cpu)
 
 
 def place_of_result(operation, args, kwargs):

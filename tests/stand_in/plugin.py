@@ -1,14 +1,19 @@
-"""Runs pytest's CUDA tests on the stand-in, with the Triton kernels in their interpreter."""
+"""Runs pytest's CUDA tests on the stand-in."""
 
 import pytest
 
 from tests.stand_in import NAME, install, kernels
 
-# These score thousands of tokens, which would take the interpreter minutes. They get substitutes.
-LARGE = (
-    "tests/experiments/",
-    "tests/loss/test_chunked.py::test_half_precision_stays_accurate_over_many_chunks",
-    "tests/translation/test_trainer.py",
+# Between them these launch every kernel. The rest get substitutes, since the interpreter is slow
+# and the unit tests already take it through the same arithmetic.
+INTERPRETED = (
+    "tests/kernels/test_against_plain.py::test_a_kernel_given_a_stray_id",
+    "tests/kernels/test_against_plain.py::test_state_that_is_too_short",
+    "tests/kernels/test_choosing.py",
+    "tests/kernels/test_softmax.py",
+    "tests/kernels/test_waits.py",
+    "tests/released/",
+    "tests/test_stand_in.py",
 )
 
 
@@ -21,7 +26,7 @@ def pytest_report_header():
 
 
 def pytest_runtest_setup(item):
-    kernels.interpreting = not item.nodeid.startswith(LARGE)
+    kernels.interpreting = item.nodeid.startswith(INTERPRETED)
     marker = item.get_closest_marker("real_gpu")
     if marker and item.get_closest_marker("cuda"):  # a test's CPU variant needs no GPU
         reason = marker.args[0] if marker.args else marker.kwargs.get("reason", "it is so marked")

@@ -9,7 +9,7 @@ from numba import prange
 
 from trainstep.kernels.cpu.adam_rows import Arrays, Step, step_rows
 from trainstep.kernels.cpu.compiling import kernel, threaded
-from trainstep.kernels.cpu.memory import Array, array_at, like, spare_row
+from trainstep.kernels.cpu.memory import Array, array_at, like, matrix_at, spare_row
 from trainstep.kernels.cpu.merging import AHEAD, Listings, list_every_row, list_rows, stretches
 from trainstep.kernels.cpu.threads import threads_for
 from trainstep.kernels.directory import NO_KEY
@@ -31,6 +31,14 @@ class Place(NamedTuple):
     width: int
     listings: int
     dense: bool
+
+
+class Types(NamedTuple):
+    """Empty arrays of the kinds of number at those addresses."""
+
+    weight: Array
+    moments: Array
+    values: Array  # a half-precision table's gradient is wider once it has been merged
 
 
 @kernel
@@ -55,22 +63,21 @@ def step_parts(
 
 @kernel
 def step_table(
-    place: Place, stored: Array, wide: Array, step: Step, ahead: int, even: bool, threads: int
+    place: Place, types: Types, step: Step, ahead: int, even: bool, threads: int
 ) -> tuple[Array, Array]:
     """One call does it all, since each call from Python costs as much as a hundred rows."""
-    size, width, ids = place.rows * place.width, place.width, np.empty(0, np.int64)
-    values = array_at(place.values, stored, place.listings * width).reshape(place.listings, width)
+    rows, width, ids = place.rows, place.width, np.empty(0, np.int64)
+    values = matrix_at(place.values, types.values, place.listings, width)
     if place.dense:
         listed = list_every_row(values)
     else:
-        listed = list_rows(array_at(place.ids, ids, place.listings), values, place.rows)
-    v_width = 1 if step.rowwise else width
+        listed = list_rows(array_at(place.ids, ids, place.listings), values, rows)
     table = Arrays(
-        weight=array_at(place.weight, stored, size).reshape(place.rows, width),
-        m=array_at(place.m, wide, size).reshape(place.rows, width),
-        v=array_at(place.v, wide, place.rows * v_width).reshape(place.rows, v_width),
-        visits=array_at(place.visits, ids, place.rows if place.visits else 0),
-        kept=np.empty((len(listed.rows), width if step.keep else 0), wide.dtype),
+        weight=matrix_at(place.weight, types.weight, rows, width),
+        m=matrix_at(place.m, types.moments, rows, width),
+        v=matrix_at(place.v, types.moments, rows, 1 if step.rowwise else width),
+        visits=array_at(place.visits, ids, rows if place.visits else 0),
+        kept=np.empty((len(listed.rows), width if step.keep else 0), types.moments.dtype),
     )
     step_parts(table, listed, step, stretches(listed.starts, threads, even), ahead, threads)
     return listed.rows, table.kept
@@ -128,10 +135,14 @@ def adam_step_(
     places = [locate(table, grad, options) for table, grad in zip(tables, grads, strict=True)]
     directions = []
     for table, grad, (place, _) in zip(tables, grads, places, strict=True):
-        stored, wide = like(table.weight.dtype), like(table.state.exp_avg.dtype)
+        types = Types(
+            weight=like(table.weight.dtype),
+            moments=like(table.state.exp_avg.dtype),
+            values=like(grad.values.dtype),
+        )
         step = numbers_for(table, place.width, options)
         with threads_for(place.listings * place.width) as threads:
-            rows, kept = step_table(place, stored, wide, step, ahead, even, threads)
+            rows, kept = step_table(place, types, step, ahead, even, threads)
         mark_changed(table)
         if options.lr_adaption:
             ids = None if grad.ids is None else torch.from_numpy(rows.copy())

@@ -23,8 +23,10 @@ def compiler(**options: Any) -> Any:
     return decorate
 
 
-kernel = compiler(**OPTIONS, fastmath={"contract"})
-threaded = compiler(**OPTIONS, fastmath={"contract"}, parallel=True)
-inlined = compiler(**INLINED, fastmath={"contract"})
-# Only sums may be reordered. Full fastmath would also assume that there is no NaN or infinity.
-reduction = compiler(**INLINED, fastmath={"contract", "reassoc"})
+kernel = compiler(**OPTIONS)
+threaded = compiler(**OPTIONS, parallel=True)
+inlined = compiler(**INLINED)
+# Only sums may be reordered. Full fastmath would assume that there is no NaN, and would fuse
+# multiplications with additions differently in a loop's vector and scalar forms. Which form runs
+# depends on addresses, so DDP's ranks would drift apart.
+reduction = compiler(**INLINED, fastmath={"reassoc"})

@@ -62,6 +62,11 @@ def array_at(address: int, like: Array, size: int) -> Array:
     return carray(pointer_to(address, like), size)
 
 
+@kernel
+def matrix_at(address: int, like: Array, rows: int, width: int) -> Array:
+    return carray(pointer_to(address, like), (rows, width))
+
+
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     """Start loading one cache line. It is only a hint, and cannot fault."""
