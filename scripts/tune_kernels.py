@@ -83,7 +83,7 @@ SWEEPS = {
     "blocks": (layers, settings(blocks, BLOCK=(1024, 2048, 4096, 8192), WARPS=(4, 8))),
     "adam": (
         partial(tables, "uniform", "Zipf", "width 16", "width 129", "width 512"),
-        settings(adam, TILE=(256, 512, 1024, 2048), WARPS=(1, 2, 4)),
+        settings(adam, TILE=(128, 256, 512, 1024), WARPS=(1, 2, 4)),
     ),
     "merging": (
         partial(tables, "uniform", "Zipf", "width 129"),

@@ -24,7 +24,8 @@ def read_together(vectors: Sequence[Tensor]) -> list[list[float]]:
     on_device: dict[torch.device, list[Tensor]] = {}
     for vector in vectors:
         on_device.setdefault(vector.device, []).append(vector)
-    numbers = {device: iter(torch.cat(some).tolist()) for device, some in on_device.items()}
+    joined = {key: torch.cat(some) if len(some) > 1 else some[0] for key, some in on_device.items()}
+    numbers = {device: iter(vector.tolist()) for device, vector in joined.items()}
     return [[next(numbers[vector.device]) for _ in range(len(vector))] for vector in vectors]
 
 

@@ -61,7 +61,7 @@ CASES = {
     "float32 rows of 128": partial(step_table, F32, 128),
     "float32 rows of 129": partial(step_table, F32, 129),
     "float16 rows of 64, every option": partial(step_table, F16, 64, **EVERY_OPTION),
-    "bfloat16 dense rows of 1,501": partial(step_table, BF16, 1501, rules.AdamOptions, dense=True),
+    "bfloat16 dense rows of 1,504": partial(step_table, BF16, 1504, rules.AdamOptions, dense=True),
     "bfloat16 logits of 50,257": partial(score, BF16, 50_257),
     "float32 logits of 32,000": partial(score, F32, 32_000),
     "float64 layers": partial(step_layers, F64),

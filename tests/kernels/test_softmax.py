@@ -36,9 +36,13 @@ def test_huge_logits_and_a_whole_block_of_banned_classes(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision(dtype, device):
-    inputs = problem((20,), dtype=dtype, device=device)
+@pytest.mark.parametrize("words", [11, 16])  # the first is padded
+def test_half_precision(dtype, words, device):
+    inputs = problem((20,), words, dtype=dtype, device=device)
     exact = [t.detach().double().requires_grad_() if t.is_floating_point() else t for t in inputs]
-    results = with_gradients(fused, inputs), with_gradients(plain, exact)
+    results = (
+        with_gradients(fused, inputs, label_smoothing=0.1),
+        with_gradients(plain, exact, label_smoothing=0.1),
+    )
     for ours, expected in zip(*results, strict=True):
         assert (ours - expected).norm() < 2 * torch.finfo(dtype).eps * expected.norm()

@@ -37,7 +37,19 @@ MAKERS = RELEASED | {
     "clipped LAMB, newer options": partial(
         LAMB, lr=0.1, weight_decay=0.1, min_ratio=0.5, max_ratio=1.0, **NEWER
     ),
-    "LARC, newer options": partial(LARS, lr=0.1, momentum=0.9, trust=0.05, larc=True, **NEWER),
+    "LARC, newer options": partial(
+        LARS, lr=0.1, momentum=0.9, trust=0.1, offset=0.5, larc=True, **NEWER
+    ),
+    "unadapted LAMB": partial(LAMB, lr=0.1, adapt=False),
+    "SparseAdam, newer options": partial(
+        SparseAdam,
+        lr=0.1,
+        max_norm=1.5,
+        lr_adaption="hypergradient",
+        lr_alpha=1e-3,
+        lr_normalized=False,
+        **NEWER,
+    ),
     "RowwiseAdam, newer options": partial(
         RowwiseAdam, lr=0.1, eps_on="corrected", **EVERYTHING, **NEWER
     ),

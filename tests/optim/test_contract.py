@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -68,7 +69,10 @@ def test_half_precision_is_float32_arithmetic_rounded_once(make, dtype, device):
             wide.data.copy_(narrow)
         run(half, [seed]), run(full, [seed])
         assert_same(weights_in(half), [weight.to(dtype) for weight in weights_in(full)])
-    assert_same(half.state_dict()["state"], full.state_dict()["state"])
+    # A GPU gives each thread 128 bits of a layer, so the dtype decides the order of a norm's sum.
+    reordered = device.type == "cuda" and AUTOMATIC["cuda"] == "triton"
+    compare = partial(assert_close, rtol=1e-5, atol=1e-7) if reordered else assert_same
+    compare(half.state_dict()["state"], full.state_dict()["state"])
 
 
 def test_a_group_added_later_has_its_own_options_and_history(make):
@@ -217,3 +221,11 @@ def test_tensors_of_several_dtypes_and_layouts_share_a_group(make):
     ours, plain = (run(make(mixed(), backend=name), range(2)) for name in ("auto", "torch"))
     assert_close(weights_in(ours)[:8], weights_in(plain)[:8], rtol=1e-4, atol=1e-4)
     assert_close(weights_in(ours)[8:], weights_in(plain)[8:], rtol=4e-3, atol=1e-3)
+
+
+def test_a_step_may_follow_one_in_inference_mode():
+    optimizers = [MAKERS["LARS"](new_weights(), momentum=0.0) for _ in range(2)]
+    give_gradients(optimizers[0], 0)
+    with torch.inference_mode():
+        optimizers[0].step()
+    assert_same(weights_in(run(optimizers[0], [1])), weights_in(run(optimizers[1], [0, 1])))

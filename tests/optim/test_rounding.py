@@ -66,3 +66,22 @@ def test_it_leaves_float32_alone_and_lets_an_overflow_show(name):
     both = [moved(name, torch.float32, 1.5, 1e-3, rounding=r) for r in ("nearest", "stochastic")]
     assert torch.equal(*both)
     assert moved(name, torch.float16, -65504.0, 100.0).isinf().all()
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_rows_pressed_against_the_cap_slide_along_it_as_in_float32(dtype):
+    start = nn.functional.normalize(torch.randn(64, 64).index_fill(1, torch.tensor([0]), 0))
+    sideways = torch.randn(64, 64).sign() / 8
+    sideways -= start * (start * sideways).sum(dim=1, keepdim=True)
+
+    def slid(stored_as):
+        weight = nn.Parameter(start.to(stored_as, copy=True))
+        lr = 0.02 * torch.finfo(dtype).eps
+        optimizer = RowwiseAdam([weight], lr, max_norm=1.0, rounding="stochastic")
+        weight.grad = -(sideways + 3 * start).to(stored_as)
+        for _ in range(25):
+            optimizer.step()
+            assert weight.double().norm(dim=1).max() <= 1
+        return ((weight.float() - start) * sideways).sum(dim=1).mean().item()
+
+    assert slid(dtype) == pytest.approx(slid(torch.float32), rel=0.1)

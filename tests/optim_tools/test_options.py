@@ -144,8 +144,8 @@ def test_a_new_option_needs_only_its_rule_and_older_state_takes_its_default():
 
 
 @every_kind
-def test_capturable_is_refused_during_a_capture(kind, monkeypatch):
-    optimizer = run(kind([{"params": new_weights(), "capturable": True}], lr=0.1), [0])
+def test_a_step_is_refused_during_a_capture(kind, monkeypatch):
+    optimizer = run(kind(new_weights(), lr=0.1), [0])
     for name in ("is_initialized", "is_current_stream_capturing"):
         monkeypatch.setattr(torch.cuda, name, lambda: True)
     with pytest.raises(ValueError, match="not capturable"):

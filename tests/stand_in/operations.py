@@ -28,8 +28,7 @@ def may_mix(name, writes, args, tensors):
     if name in NO_CPU_SCALARS or (place_of(tensors[0]) == "cpu" and (writes or name in INDEXING)):
         return False
     indices = {id(index) for index in args[1]} if name in INDEXING else set()
-    on_cpu = [t for t in tensors if place_of(t) == "cpu" and t.numel()]  # empty ones lose labels
-    return all(t.dim() == 0 or id(t) in indices for t in on_cpu)
+    return all(t.dim() == 0 or id(t) in indices for t in tensors if place_of(t) == "cpu")
 
 
 def place_of_result(operation, args, kwargs):
@@ -61,6 +60,9 @@ class Watcher(TorchDispatchMode):
         if operation.is_view or name == "set_":  # the storage has its label already
             return operation(*args, **kwargs)
         place = state.destination or place_of_result(operation, args, kwargs)
+        if operation is torch.ops.aten.addmm.dtype_out and place == "cuda":  # the CPU lacks it
+            total, left, right, dtype = args
+            return torch.addmm(total, left.to(dtype), right.to(dtype), out=kwargs["out"])
         result = draw(operation, args, kwargs, place) if random else operation(*args, **kwargs)
         return label(result, place)
 

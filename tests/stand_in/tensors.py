@@ -74,6 +74,12 @@ def tolist(tensor):
     return Real.tolist(tensor)
 
 
+def get_grad(tensor):
+    """A gradient that backward made from nothing is on its tensor's device."""
+    grad = Real.grad.__get__(tensor)
+    return label(grad, place_of(tensor)) if grad is not None and place_of(grad) is None else grad
+
+
 def set_grad(tensor, grad):
     if grad is not None and {place_of(tensor), place_of(grad)} == {"cuda", "cpu"}:
         raise RuntimeError(
@@ -128,7 +134,7 @@ def install():
     Tensor.is_cuda = property(on_gpu)
     Tensor.is_cpu = property(lambda t: t.device.type == "cpu")
     Tensor.get_device = lambda t: 0 if on_gpu(t) else -1
-    Tensor.grad = property(Real.grad.__get__, set_grad)
+    Tensor.grad = property(get_grad, set_grad)
     Tensor.to, Tensor.numpy, Tensor.tolist = to, numpy, tolist
     Tensor.cpu = lambda t: to(t, "cpu")
     Tensor.cuda = lambda t, device=None, **options: to(t, device or CUDA, **options)

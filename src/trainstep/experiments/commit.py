@@ -45,7 +45,9 @@ def commit_from_stamp(package: Path) -> str | None:
 
 def source_commit(package: Path = PACKAGE) -> str | None:
     """The commit, marked if the code has changed since; ``None`` if it is unknown."""
-    return commit_from_git(package) or commit_from_stamp(package)
+    # A tree may have been copied over an older checkout, so a clean stamp beats a changed checkout.
+    known = [commit for commit in (commit_from_git(package), commit_from_stamp(package)) if commit]
+    return min(known, key=lambda commit: commit.endswith(MODIFIED), default=None)
 
 
 def write_stamp(path: Path, package: Path = PACKAGE) -> None:

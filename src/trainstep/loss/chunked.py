@@ -5,7 +5,6 @@ of its logits is p − q. Neither needs another token's logits, so each chunk of
 and freed before the next.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from trainstep.devices import has_native_bfloat16
 from trainstep.kernels import resolve
 from trainstep.loss.arguments import (
     Reduction,
@@ -21,12 +21,11 @@ from trainstep.loss.arguments import (
     compute_dtype,
     counted_classes,
 )
+from trainstep.loss.padding import padded, rows_to_add, scoring_only
 from trainstep.precision import wide_dtype
-from trainstep.rules.scoring import logit_gradient_, score_chunk_, smoothed_loss
+from trainstep.rules.scoring import Scorer, logit_gradient_, score_chunk_, smoothed_loss
 
 __all__ = ["chunked_cross_entropy", "logit_gradient_", "score_chunk_", "smoothed_loss"]
-
-Scorer = Callable[[Tensor, Tensor, Tensor, float, bool], tuple[Tensor, Tensor]]
 
 
 class Gradients(NamedTuple):
@@ -41,6 +40,8 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, where ``total`` may have more precision than the factors."""
     if total.dtype == left.dtype:
         total.addmm_(left, right)
+    elif total.is_cuda and has_native_bfloat16(total.device):  # it adds in float32 as it goes
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total.add_(left @ right)
 
@@ -105,17 +106,23 @@ def run_sweep(
 ) -> tuple[Tensor, Gradients]:
     """Allocate the wanted gradients and fill them, whatever autocast state the caller is in."""
     hidden, weight, bias, target, counted = inputs
-    wide = wide_dtype(options.dtype)
+    wide, score, words = wide_dtype(options.dtype), options.score, len(weight)
+    weight, bias = weight.to(options.dtype), None if bias is None else bias.to(options.dtype)
+    if extra := rows_to_add(weight, score):
+        weight, bias = padded(weight, extra), None if bias is None else padded(bias, extra)
+        score = scoring_only(words, score)
     grads = Gradients(
         torch.empty_like(hidden) if wanted.hidden else None,
         torch.zeros_like(weight, dtype=wide) if wanted.weight else None,
         torch.zeros_like(bias, dtype=wide) if bias is not None and wanted.bias else None,
     )
-    weight, bias = weight.to(options.dtype), None if bias is None else bias.to(options.dtype)
     upstream = torch.where(counted, upstream.to(wide), 0)
-    smoothing, chunk_size, score = options.smoothing, options.chunk_size, options.score
+    smoothing, chunk_size = options.smoothing, options.chunk_size
     with torch.autocast(hidden.device.type, enabled=False):
         losses = sweep(hidden, weight, bias, target, upstream, grads, smoothing, chunk_size, score)
+    if extra:
+        by_word = (None if grad is None else grad[:words] for grad in (grads.weight, grads.bias))
+        grads = Gradients(grads.hidden, *by_word)
     return torch.where(counted, losses, 0), grads
 
 
@@ -155,7 +162,7 @@ def default_chunk_size(vocab_size: int, device: torch.device) -> int:
     """Enough rows to pay for reading the weight, and enough logits to pay for each call."""
     if device.type == "cpu":
         return max(256, 2**20 // vocab_size)
-    return 256 * max(1, 2**18 // vocab_size)  # whole tiles for the GPU's matrix products
+    return 256 * max(4, 2**18 // vocab_size)  # whole tiles for the GPU's matrix products
 
 
 def chunked_cross_entropy(

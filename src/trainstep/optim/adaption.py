@@ -18,6 +18,11 @@ def is_built_by_zero() -> bool:
     return ZERO_MODULE in callers
 
 
+def beside(weight: Tensor, ids: Tensor | None, values: Tensor) -> Rows:
+    """Code that moves the state's tensors to another device will have missed those in a tuple."""
+    return Rows(None if ids is None else ids.to(weight.device), values.to(weight.device))
+
+
 def compare_with_last_moves(
     group: Group, states: Mapping[Tensor, State], grads: Mapping[Tensor, Rows]
 ) -> list[Tensor]:
@@ -26,7 +31,7 @@ def compare_with_last_moves(
     for weight in group["params"]:
         move = states.get(weight, {}).get("last_move")
         if move or weight in grads:
-            found.append(compare(grads.get(weight), Rows(*move) if move else None))
+            found.append(compare(grads.get(weight), beside(weight, *move) if move else None))
     return found
 
 

@@ -80,6 +80,10 @@ class RuleOptimizer(torch.optim.Optimizer):
         plain = group["backend"] in ("auto", "torch") and group["rounding"] == "nearest"
         return plain and not any(p.grad is not None and p.grad.is_sparse for p in group["params"])
 
+    def is_capturable(self, group: Group) -> bool:
+        """Whether a CUDA graph could replay the step. It cannot if Python counts the steps."""
+        return False
+
     def take_step(self) -> None:
         plans = []
         for group in self.param_groups:
@@ -90,12 +94,16 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     @torch._disable_dynamo
     def take_step_uncompiled(self) -> None:
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if capturing and not all(map(self.is_capturable, self.param_groups)):
+            raise ValueError(f"{self.algorithm} is not capturable: step outside the CUDA graph")
         known = len(self.state)
         try:
             self.take_step()
         except (ValueError, TypeError, IndexError):
             for weight in list(self.state)[known:]:  # a refused step leaves no new state
-                del self.state[weight]
+                if not self.state[weight].get("step") and "ratio" not in self.state[weight]:
+                    del self.state[weight]
             raise
 
     def noise_keys(self, options: StepOptions, weights: Sequence[Tensor]) -> list[int | None]:
@@ -105,7 +113,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         every = (weight for group in self.param_groups for weight in group["params"])
         places = {id(weight): place for place, weight in enumerate(every)}
         return [
-            noise_key(options.rounding_seed, self.state[weight]["step"], places[id(weight)])
+            noise_key(options.rounding_seed, int(self.state[weight]["step"]), places[id(weight)])
             for weight in weights
         ]
 

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from trainstep.rules.options import StepOptions
 
 # Each with the value at which it asks for nothing. "foreach" and "fused" change no result.
+# torch.compile sets "capturable" in any optimizer, so it is the capture itself that is refused.
 NEUTRAL: dict[str, Any] = {
     "adjust_lr_fn": None,
     "alpha": None,
@@ -33,15 +32,7 @@ NEUTRAL: dict[str, Any] = {
 }
 
 
-def is_capturing() -> bool:
-    in_use = not torch.compiler.is_compiling() and torch.cuda.is_initialized()
-    return in_use and torch.cuda.is_current_stream_capturing()
-
-
 def refuse_foreign_options(group: Mapping[str, Any], options: StepOptions, algorithm: str) -> None:
-    # torch.compile sets this flag in any optimizer's groups, so it is refused only when it is used.
-    if group.get("capturable") and is_capturing():
-        raise ValueError(f"{algorithm} is not capturable: take its step outside the CUDA graph")
     # Our Adams always decouple their decay, and LARS never does.
     decoupled = hasattr(options, "betas")
     if options.weight_decay and group.get("decoupled_weight_decay", decoupled) != decoupled:

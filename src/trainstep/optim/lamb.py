@@ -31,7 +31,7 @@ class LAMB(TrustRatioOptimizer):
     def counts_steps(self, options: LambOptions) -> bool:
         return True
 
-    def layers(
+    def make_layers(
         self, operands: Operands, states: list[State], keys: list[int | None]
     ) -> list[LambLayer]:
         (means, squares), steps = operands.moments, [state["step"] for state in states]

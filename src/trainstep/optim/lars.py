@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from trainstep.kernels.layout import Operands
-from trainstep.optim.base import State, constructor
+from trainstep.optim.base import Group, State, constructor
 from trainstep.optim.trust import TrustRatioOptimizer
 from trainstep.rules.lars import LarsLayer, LarsOptions, clip_ratio, lars_step_, raw_ratio
 
@@ -68,7 +68,10 @@ class LARS(TrustRatioOptimizer):
     def counts_steps(self, options: LarsOptions) -> bool:
         return options.rounding == "stochastic"
 
-    def layers(
+    def is_capturable(self, group: Group) -> bool:
+        return group["backend"] == "torch" and group["rounding"] == "nearest"
+
+    def make_layers(
         self, operands: Operands, states: list[State], keys: list[int | None]
     ) -> list[LarsLayer]:
         buffers = operands.moments[0] if operands.moments else [None] * len(keys)

@@ -35,7 +35,7 @@ def check_saved(
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
     """One parameter's state in today's format. Version 1 kept the last move under two keys."""
-    if "last_direction" not in state:
+    if not isinstance(state, dict) or "last_direction" not in state:
         return state
     state = dict(state)
     state["last_move"] = state.pop("last_rows"), state.pop("last_direction")

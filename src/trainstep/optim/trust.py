@@ -37,6 +37,11 @@ class Shown(NamedTuple):
     ratios: Ratios
     views: tuple[Tensor, ...]
 
+    def is_seen_by(self, states: list[State]) -> bool:
+        if len(states) != len(self.views) or self.ratios.raw.is_inference():  # or read-only
+            return False
+        return all(map(operator.is_, self.views, [state.get("ratio") for state in states]))
+
 
 def as_real(x: Tensor) -> Tensor:
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
@@ -71,7 +76,9 @@ class TrustRatioOptimizer(RuleOptimizer):
     def counts_steps(self, options: Any) -> bool:
         raise NotImplementedError
 
-    def layers(self, operands: Operands, states: list[State], keys: list[int | None]) -> list[Any]:
+    def make_layers(
+        self, operands: Operands, states: list[State], keys: list[int | None]
+    ) -> list[Any]:
         raise NotImplementedError
 
     def plan(self, group: Group, options: TrustOptions, weights: list[Tensor]) -> Plan:
@@ -88,7 +95,7 @@ class TrustRatioOptimizer(RuleOptimizer):
             moments = [list(map(as_real, each)) for each in moments]
         operands = Operands(weights, grads, moments)
         calls = plan_calls(type(self).rule, options.backend, operands)
-        return Plan(options, states, self.layers(operands, states, keys), grads, calls)
+        return Plan(options, states, self.make_layers(operands, states, keys), grads, calls)
 
     def execute(self, plans: list[Plan]) -> None:
         work = [(plan, call) for plan in plans for call in plan.calls]
@@ -107,11 +114,10 @@ class TrustRatioOptimizer(RuleOptimizer):
         made once, and later steps write to the vectors behind them.
         """
         shown = None if torch.compiler.is_compiling() else vars(self).setdefault("shown", {})
-        if shown and (last := shown.get(call)) and len(last.views) == len(states):  # noqa: SIM102
-            if all(map(operator.is_, last.views, [state.get("ratio") for state in states])):
-                for old, new in zip(last.ratios, ratios, strict=True):
-                    old.copy_(new)
-                return
+        if shown and call in shown and shown[call].is_seen_by(states):
+            for old, new in zip(shown[call].ratios, ratios, strict=True):
+                old.copy_(new)
+            return
         raws, used, clips = (vector.unbind() for vector in ratios)
         for state, raw, ratio, clipped in zip(states, raws, used, clips, strict=True):
             state.update(raw_ratio=raw, ratio=ratio, clipped=clipped)

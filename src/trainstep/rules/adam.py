@@ -109,6 +109,18 @@ class Table(NamedTuple):
     state: AdamState
     noise_key: int | None = None  # for stochastic rounding
 
+    @property
+    def rounds_at_random(self) -> bool:
+        return self.noise_key is not None and self.weight.dtype in HALF_DTYPES
+
+    @property
+    def room(self) -> float:
+        """The share of the cap that a row may use, if random rounding is not to carry it over.
+
+        To throw away only the draws that pass the cap would bias the others.
+        """
+        return 1 - torch.finfo(self.weight.dtype).eps if self.rounds_at_random else 1.0
+
 
 def update_moments_(state: AdamState, grad: Rows, options: AdamOptions) -> tuple[Tensor, Tensor]:
     """Move the touched rows' running means toward g and g², and return them."""
@@ -143,7 +155,7 @@ def direction(m: Tensor, v: Tensor, t: Tensor, options: AdamOptions) -> Tensor:
 
 def rounded(exact: Tensor, table: Table, ids: Tensor | None) -> Tensor:
     """These rows in the table's type."""
-    if table.noise_key is None or table.weight.dtype not in HALF_DTYPES:
+    if table.noise_key is None or not table.rounds_at_random:
         return exact.to(table.weight.dtype)
     rows, columns = (torch.arange(size, device=exact.device) for size in exact.shape)
     elements = (rows if ids is None else ids)[:, None] * len(columns) + columns
@@ -154,13 +166,15 @@ def move_rows_(table: Table, u: Rows, options: AdamOptions) -> Rows:
     """Step the touched rows, cap them before they are stored, and return what adaption needs."""
     rows = read_rows(table.weight, u.ids).to(u.values.dtype)
     decayed = u.values.add(rows, alpha=options.weight_decay)
-    exact = descend(rows, decayed, options.lr)
-    stored = rounded(exact, table, u.ids)
+    aim = exact = descend(rows, decayed, options.lr)
+    if options.max_norm is not None and table.rounds_at_random:
+        aim = project(exact, exact, options.cap * table.room)
+    stored = rounded(aim, table, u.ids)
     if options.max_norm is not None:
-        stored = project(exact, stored, options.cap)
+        stored = project(aim, stored, options.cap)
     write_rows_(table.weight, u.ids, stored)
     if options.lr_adaption == "hypergradient":
-        return Rows(u.ids, through_the_cap(decayed, exact, options.cap))
+        return Rows(u.ids, through_the_cap(decayed, exact, options.cap * table.room))
     return u
 
 

@@ -4,8 +4,12 @@ With p = softmax(logits) and q the smoothed target, a token's loss is −Σ q·l
 of its logits is p − q.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+Scorer = Callable[[Tensor, Tensor, Tensor, float, bool], tuple[Tensor, Tensor]]
 
 
 def smoothed_loss(log_probs: Tensor, target: Tensor, smoothing: float) -> Tensor:

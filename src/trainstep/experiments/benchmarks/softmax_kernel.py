@@ -12,9 +12,9 @@ from trainstep.experiments.bandwidth import against_the_floor
 from trainstep.experiments.benchmarks.chunked_loss import SEED, SMOOTHING, problem
 from trainstep.experiments.registry import Setting
 from trainstep.kernels import resolve
-from trainstep.loss.chunked import Scorer, default_chunk_size
+from trainstep.loss.chunked import default_chunk_size
 from trainstep.rules import score_chunk_
-from trainstep.rules.scoring import smoothed_loss
+from trainstep.rules.scoring import Scorer, smoothed_loss
 
 ROUNDS = 21
 

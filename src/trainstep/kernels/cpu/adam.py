@@ -104,6 +104,7 @@ def locate(table: Table, grad: RowGradient, options: AdamOptions) -> tuple[Place
 
 def numbers_for(table: Table, width: int, options: AdamOptions) -> Step:
     (beta1, beta2), cap = map(float, options.betas), float(options.cap)
+    key = table.noise_key
     return Step(
         lr=float(options.lr),
         beta1=beta1,
@@ -113,8 +114,9 @@ def numbers_for(table: Table, width: int, options: AdamOptions) -> Step:
         weight_decay=float(options.weight_decay),
         cap=cap,
         radius=cap * margin(table.weight.dtype, width),
+        reach=cap * table.room,
         t=float(table.state.step + 1),
-        noise_key=NO_KEY if table.noise_key is None else table.noise_key,
+        noise_key=key if key is not None and table.rounds_at_random else NO_KEY,
         eps_corrected=options.eps_on == "corrected",
         rowwise=options.rowwise,
         t_by_row=options.bias_correction == "row",

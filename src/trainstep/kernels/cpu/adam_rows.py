@@ -10,7 +10,8 @@ from trainstep.kernels.cpu.merging import (
     Listings,
     sum_listings,
 )
-from trainstep.kernels.cpu.numbers import add_square, root_of, rounded, widen
+from trainstep.kernels.cpu.numbers import add_square, length, narrow, root_of, rounded, widen
+from trainstep.kernels.directory import NO_KEY
 
 
 class Arrays(NamedTuple):
@@ -34,6 +35,7 @@ class Step(NamedTuple):
     weight_decay: float
     cap: float
     radius: float  # where a row beyond the cap is put
+    reach: float  # the cap, less the room that random rounding needs
     t: float
     noise_key: int
     eps_corrected: bool
@@ -72,14 +74,27 @@ def elementwise_moments(g: Array, m: Array, v: Array, eps: float, step: Step) ->
 
 
 @inlined
+def round_at_random(w: Array, row: int, exact: Array, step: Step) -> float:
+    """Store the row again, from within reach of the cap, and return its sum of squares."""
+    norm, squares = length(exact), 0.0
+    scale = exact.dtype.type(step.reach / norm if norm > step.reach else 1.0)
+    for j in range(len(w)):
+        w[j] = rounded(scale * exact[j], w, step.noise_key, row * len(w) + j)
+        squares = add_square(squares, w[j])
+    return squares
+
+
+@inlined
 def move_row(w: Array, row: int, factor: float, along: Array, exact: Array, step: Step) -> None:
     """Step by u = factor · along, and cap the row while it is still in the cache."""
     real, squares = exact.dtype.type, 0.0
     for j in range(len(w)):
         u = real(factor) * along[j]
         exact[j] = widen(w[j]) - real(step.lr) * (u + real(step.weight_decay) * widen(w[j]))
-        w[j] = rounded(exact[j], w, step.noise_key, row * len(w) + j)
+        w[j] = narrow(exact[j], w)
         squares = add_square(squares, w[j])
+    if step.noise_key != NO_KEY:
+        squares = round_at_random(w, row, exact, step)
     norm = root_of(squares, w)
     if norm > step.cap:
         project(w, exact, norm, step.radius)
@@ -98,7 +113,7 @@ def move_and_keep(
     if step.lr:
         move_row(w, row, factor, along, exact, step)
         if step.hypergradient:
-            through_the_cap(kept, exact, step.cap)
+            through_the_cap(kept, exact, step.reach)
 
 
 @inlined

@@ -9,18 +9,16 @@ import triton.language as tl
 from trainstep import rules
 from trainstep.kernels.directory import NO_KEY
 from trainstep.kernels.gpu import max_norm
-from trainstep.kernels.gpu.launching import VECTOR_BYTES, launch, power_of_two
-from trainstep.kernels.gpu.max_norm import project, through_the_cap
+from trainstep.kernels.gpu.launching import launch, power_of_two
+from trainstep.kernels.gpu.max_norm import project, shorten, through_the_cap
 from trainstep.kernels.gpu.merging import list_rows, load_sums, neighbours
 from trainstep.kernels.gpu.numbers import rounded
-from trainstep.kernels.gpu.windows import load_rows, open_windows, store_rows_
 from trainstep.kernels.layout import check_table, mark_changed
 from trainstep.rules import AdamOptions, RowGradient, Rows, Table
 from trainstep.rules.rows import rows_and_width
 
-TILE, WARPS = 1024, 4  # numbers that one program holds at a time, and its groups of 32 threads
+TILE, WARPS = 256, 1  # numbers that one program holds at a time, and its groups of 32 threads
 WIDEST_ROW = 8192  # a wider one does not fit a program's registers
-NARROWEST_WINDOW = 32  # a narrower row has too few whole vectors to pay for its ends
 
 
 @triton.jit
@@ -43,8 +41,8 @@ def step_rows(
     first: tl.float64, second: tl.float64,  # 1 − β₁ᵗ and 1 − β₂ᵗ; with T_BY_ROW, log β₁ and log β₂
     cap_limit: tl.float64, cap_squared: tl.int64, cap_radius: tl.float64, CAP_BITS: tl.constexpr,
     ROWWISE: tl.constexpr, EPS_CORRECTED: tl.constexpr, T_BY_ROW: tl.constexpr,
-    CAPPED: tl.constexpr, RANDOM: tl.constexpr, HYPERGRADIENT: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr,
+    CAPPED: tl.constexpr, RANDOM: tl.constexpr, ROOM: tl.constexpr, HYPERGRADIENT: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     real: tl.constexpr = means.dtype.element_ty
     at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -53,22 +51,25 @@ def step_rows(
     else:  # a lane works if its listing is the first of its id, and the id is inside the table
         row, is_first, is_last = neighbours(ids, at, listings)
         row, works = row.to(tl.int64), is_first & (row >= 0) & (row < table_rows)
-    column, inside, windows = open_windows(row, works, WIDTH, BLOCK, VECTOR)
+    # Rows that start between two 128-bit boundaries move a number at a time. Moving their middles
+    # wide and their ends singly is slower.
+    column = tl.arange(0, BLOCK)[None, :]
+    cell, inside = row[:, None] * WIDTH + column, works[:, None] & (column < WIDTH)
 
     # All the loads come first, so that their waits overlap.
-    w = load_rows(weight, windows, VECTOR).to(real)
-    m = load_rows(means, windows, VECTOR)
-    v = tl.load(squares + row, works, other=0.0) if ROWWISE else load_rows(squares, windows, VECTOR)
+    w = tl.load(weight + cell, inside, other=0.0).to(real)
+    m = tl.load(means + cell, inside, other=0.0)
+    v = tl.load(squares + row, works, 0.0) if ROWWISE else tl.load(squares + cell, inside, 0.0)
     if visits is not None:
         t = tl.load(visits + row, works, other=0) + 1
     if ids is None:
-        g = load_rows(values, windows, VECTOR).to(real)
+        g = tl.load(values + cell, inside, other=0.0).to(real)
     else:
         g = load_sums(order, values, sums, at, works, is_last, column, inside, WIDTH)
     tl.debug_barrier()  # several threads read each row's v and t, so none may write them yet
 
     m = tl.full((), beta1, real) * m + tl.full((), blend1, real) * g
-    store_rows_(means, m, windows, VECTOR)
+    tl.store(means + cell, m, inside)
     square = tl.full((), blend2, real) * g * g
     if ROWWISE:
         v = tl.full((), beta2, real) * v + tl.sum(square * (1 / WIDTH), axis=1)
@@ -76,7 +77,7 @@ def step_rows(
         v = v[:, None]
     else:
         v = tl.full((), beta2, real) * v + square
-        store_rows_(squares, v, windows, VECTOR)
+        tl.store(squares + cell, v, inside)
     c1, c2 = tl.full((), first, real), tl.full((), second, real)
     if visits is not None:
         tl.store(visits + row, t, works)
@@ -87,29 +88,27 @@ def step_rows(
 
     decayed, rate = u + tl.full((), weight_decay, real) * w, tl.full((), lr, real)
     exact = tl.where(rate == 0, w, w - rate * decayed)
-    element = (row * WIDTH).to(tl.int32)[:, None] + column  # the hash takes its low 32 bits
-    stored = rounded(exact, weight.dtype.element_ty, noise_key, element, RANDOM)
+    cap = tl.full((), cap_limit, real), cap_squared, tl.full((), cap_radius, real)
+    aim = exact
+    if CAPPED and RANDOM:
+        aim, early_shrink = shorten(exact, cap[2] * ROOM, CAP_BITS)
+    stored = rounded(aim, weight.dtype.element_ty, noise_key, cell, RANDOM)
     if CAPPED:
-        cap = tl.full((), cap_limit, real), cap_squared, tl.full((), cap_radius, real)
-        stored, shrink = project(exact, stored, cap, CAP_BITS)
+        stored, shrink = project(aim, stored, cap, CAP_BITS)
         if HYPERGRADIENT:
-            decayed = through_the_cap(decayed, exact, shrink)
-    store_rows_(weight, stored, windows, VECTOR)
+            decayed = through_the_cap(decayed, exact, early_shrink if RANDOM else shrink)
+    tl.store(weight + cell, stored, inside)
     if kept is not None:
-        listed = (at < listings)[:, None] & (column >= 0) & (column < WIDTH)
+        listed = (at < listings)[:, None] & (column < WIDTH)
         tl.store((kept + at * WIDTH)[:, None] + column, decayed if HYPERGRADIENT else u, listed)
 
 
-def tiling(width: int, itemsize: int) -> dict[str, int]:
-    vector = VECTOR_BYTES // itemsize
-    if width % vector == 0 or width < NARROWEST_WINDOW:
-        vector = 1
-    block = power_of_two(width + vector - math.gcd(width, vector))  # with room for any skew
+def tiling(width: int) -> dict[str, int]:
+    block = power_of_two(width)
     return {
         "WIDTH": width,
         "BLOCK": block,
-        "ROWS": min(max(TILE // block, 1), 256),
-        "VECTOR": vector,
+        "ROWS": min(max(TILE // block, 1), 64 * WARPS),
         "num_warps": min(max(WARPS, block // 256), 16),
     }
 
@@ -123,9 +122,9 @@ def bias_numbers(step: int, options: AdamOptions) -> list[float]:
 
 def step_table_(table: Table, grad: RowGradient, options: AdamOptions) -> list[Rows]:
     (rows, width), state = rows_and_width(table.weight), table.state
-    cap, tile = float(options.cap), tiling(width, table.weight.element_size())
+    cap, tile = float(options.cap), tiling(width)
     usual_cap = max_norm.SMALLEST_CAP < cap < max_norm.LARGEST_CAP or cap == math.inf
-    if not (width and tile["BLOCK"] <= WIDEST_ROW and usual_cap):
+    if not (0 < width <= WIDEST_ROW and usual_cap):
         return rules.adam_step_([table], [grad], options)
     if grad.ids is None:
         count, ids, order, values, sums = rows, None, None, grad.values.contiguous(), None
@@ -150,7 +149,8 @@ def step_table_(table: Table, grad: RowGradient, options: AdamOptions) -> list[R
         EPS_CORRECTED=options.eps_on == "corrected",
         T_BY_ROW=options.bias_correction == "row",
         CAPPED=cap < math.inf,
-        RANDOM=table.noise_key is not None,
+        RANDOM=table.rounds_at_random,
+        ROOM=table.room,
         HYPERGRADIENT=options.lr_adaption == "hypergradient",
         **tile,
     )  # fmt: skip

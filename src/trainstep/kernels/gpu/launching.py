@@ -24,7 +24,8 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
     if not programs:
         return
     # The interpreter computes with NumPy, which would warn of every overflow that we mean.
-    context: Any = torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore")
+    on_gpu = device.type == "cuda"
+    context: Any = torch.cuda.device(device.index) if on_gpu else np.errstate(all="ignore")
     with context:
         # Fused multiply-adds would round each variant of a kernel differently, and save no traffic.
         kernel[(programs,)](*arguments, **named, enable_fp_fusion=False)

@@ -50,26 +50,33 @@ def squared_units(scaled: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def project(exact: tl.tensor, stored: tl.tensor, cap: tl.tuple, BITS: tl.constexpr) -> tuple:
-    """The rows to store, and for each the factor c/‖exact‖, or 1 if it is inside."""
-    limit, cap_squared, radius = cap
+def shorten(exact: tl.tensor, radius: tl.tensor, BITS: tl.constexpr) -> tuple:
+    """The rows, with none longer than ``radius``, and the factor that each was multiplied by."""
     if exact.dtype == tl.float64:
-        norm = length(exact)
-        outside = norm > limit
-        shortened, shrink = exact * (radius / norm)[:, None], radius / norm
+        shrink = radius / length(exact)
+        shortened = exact * shrink[:, None]
     else:
-        outside = squared_units(stored.to(tl.float32) * limit, BITS) > cap_squared
-        # To shorten a row of any length, take its units from its largest entry's exponent.
+        # To measure a row of any length, take its units from its largest entry's exponent.
         exponent = tl.max(tl.abs(exact), axis=1).to(tl.int32, bitcast=True) >> 23
         units = (tl.minimum(BITS + 253 - exponent, 254) << 23).to(tl.float32, bitcast=True)
         scaled = exact * units[:, None]
         norm = tl.sqrt_rn(squared_units(scaled, BITS).to(tl.float32))
         factor = tl.div_rn(tl.broadcast_to(radius, norm.shape), norm)
         shortened, shrink = scaled * factor[:, None], factor * units
-    shrink = tl.where(outside & (shrink < 1), shrink, 1.0)
-    # Rounding alone may have carried a row outside. Then it is enough to round it toward zero.
-    inside = narrow_toward_zero(tl.where((shrink < 1)[:, None], shortened, exact), stored.dtype)
-    return tl.where(outside[:, None], inside, stored), shrink
+    return tl.where((shrink < 1)[:, None], shortened, exact), tl.where(shrink < 1, shrink, 1.0)
+
+
+@triton.jit
+def project(exact: tl.tensor, stored: tl.tensor, cap: tl.tuple, BITS: tl.constexpr) -> tuple:
+    """The rows to store, and for each the factor c/‖exact‖, or 1 if it is inside."""
+    limit, cap_squared, radius = cap
+    if exact.dtype == tl.float64:
+        outside = length(exact) > limit
+    else:
+        outside = squared_units(stored.to(tl.float32) * limit, BITS) > cap_squared
+    shortened, shrink = shorten(exact, radius, BITS)
+    inside = narrow_toward_zero(shortened, stored.dtype)
+    return tl.where(outside[:, None], inside, stored), tl.where(outside, shrink, 1.0)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainstep.kernels.gpu.launching import VECTOR_BYTES, launch, power_of_two
 from trainstep.kernels.gpu.numbers import narrow
 
-BLOCK, WARPS = 16384, 16
+BLOCK, WARPS = 8192, 8
 
 
 @triton.jit
@@ -33,14 +33,14 @@ def logit_gradient(x: tl.tensor, is_target: tl.tensor, numbers: tl.tuple) -> tl.
 def score_tokens(
     logits: tl.tensor, targets: tl.tensor, upstream: tl.tensor, losses: tl.tensor,
     smoothing: tl.float64, SMOOTHED: tl.constexpr, DIFFERENTIATE: tl.constexpr,
-    WORDS: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
+    WORDS: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     real: tl.constexpr = losses.dtype.element_ty
     stored: tl.constexpr = logits.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
-    row, target = logits + token * WORDS, tl.load(targets + token).to(tl.int32)
-    boundary = (token * WORDS + VECTOR - 1) // VECTOR * VECTOR
-    body, skipped = logits + boundary, (boundary - token * WORDS).to(tl.int32)
+    row, target = logits + token * STRIDE, tl.load(targets + token).to(tl.int32)
+    boundary = (token * STRIDE + VECTOR - 1) // VECTOR * VECTOR
+    body, skipped = logits + boundary, (boundary - token * STRIDE).to(tl.int32)
     size = tl.maximum(WORDS - skipped, 0) // VECTOR * VECTOR
     rim_word = tl.arange(0, 2 * VECTOR)
     rim_word = tl.where(rim_word < skipped, rim_word, rim_word + size)
@@ -81,12 +81,15 @@ def score_chunk_(
     tokens, words = logits.shape
     if target.shape != (tokens,) or upstream.shape != (tokens,):
         raise IndexError(f"expected a target and an upstream gradient for each of {tokens} tokens")
-    logits, target, upstream = logits.contiguous(), target.contiguous(), upstream.contiguous()
+    if logits.stride(1) != 1 or logits.stride(0) < words:  # rows may have gaps between them
+        logits = logits.contiguous()
+    target, upstream = target.contiguous(), upstream.contiguous()
     losses, block = upstream.new_empty(tokens), min(power_of_two(words), BLOCK)
     launch(
         score_tokens, tokens, logits.device, logits, target, upstream, losses,
         smoothing=float(smoothing), SMOOTHED=smoothing > 0, DIFFERENTIATE=differentiate,
-        WORDS=words, BLOCK=block, VECTOR=VECTOR_BYTES // logits.element_size(),
+        WORDS=words, STRIDE=logits.stride(0), BLOCK=block,
+        VECTOR=VECTOR_BYTES // logits.element_size(),
         num_warps=max(WARPS * block // BLOCK, 1),
     )  # fmt: skip
     return losses, logits
