@@ -45,7 +45,10 @@ def new_table(case: Case, device: torch.device) -> nn.Parameter:
 
 def fbgemm_step(workload: Workload) -> Callable[[], None] | None:
     """Its backward pass alone: the lookups, one id to a bag, are done beforehand."""
-    if workload.values.is_cuda or (table := fbgemm_table(*workload.case[:2])) is None:
+    rows, width = workload.case.rows, workload.case.width
+    if workload.values.is_cuda or width % 4:  # it takes only multiples of 4
+        return None
+    if (table := fbgemm_table(rows, width)) is None:
         return None
     offsets = torch.arange(workload.case.ids + 1)
     # An edge keeps the graph without the output, which is as large as the gradient.
