@@ -23,14 +23,17 @@ ADAM_OPTIONS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
 Steps = dict[str, Callable[[], object]]
 
 
-def parameters(device: torch.device, tiny: bool) -> list[nn.Parameter]:
+def transformer(device: torch.device, tiny: bool) -> nn.Transformer:
     """184 tensors, of the usual sizes or so small that only Python's time is left."""
     sizes: dict[str, Any] = {"d_model": 4, "nhead": 2, "dim_feedforward": 4} if tiny else {}
     model = nn.Transformer(**sizes, batch_first=True, device=device)
-    weights = list(model.parameters())
-    for weight in weights:
+    for weight in model.parameters():
         weight.grad = 0.01 * torch.randn_like(weight)
-    return weights
+    return model
+
+
+def parameters(device: torch.device, tiny: bool) -> list[nn.Parameter]:
+    return list(transformer(device, tiny).parameters())
 
 
 def steps(
@@ -42,10 +45,20 @@ def steps(
     }
 
 
-def compiled_lars(weights: list[nn.Parameter]) -> Callable[[], object]:
-    layers = [LarsLayer(weight.detach(), torch.zeros_like(weight)) for weight in weights]
-    grads: Any = [weight.grad for weight in weights]
-    return partial(torch.compile(lars_step_), layers, grads, LarsOptions(**SGD_OPTIONS))
+def compiled_lars(model: nn.Transformer) -> Callable[[], None]:
+    """A graph for each kind of block. One for all 184 tensors would take minutes to compile."""
+    compiled, options = torch.compile(lars_step_, dynamic=False), LarsOptions(**SGD_OPTIONS)
+    stacks: list[Any] = [model.encoder, model.decoder]
+    calls: list[Any] = []
+    for block in (part for stack in stacks for part in (*stack.layers, stack.norm)):
+        layers = [LarsLayer(w.detach(), torch.zeros_like(w)) for w in block.parameters()]
+        calls.append((layers, [weight.grad for weight in block.parameters()]))
+
+    def step() -> None:
+        for layers, grads in calls:
+            compiled(layers, grads, options)
+
+    return step
 
 
 def run(setting: Setting) -> dict[str, Any]:
@@ -64,10 +77,13 @@ def run(setting: Setting) -> dict[str, Any]:
         "timm Lamb": timm_lamb() and partial(timm_lamb(), max_grad_norm=None),
         "torch AdamW, fused": partial(torch.optim.AdamW, fused=True),
     }
-    weights = parameters(device, tiny)
-    count, rivals = sum(map(torch.numel, weights)), steps(sgd | others, SGD_OPTIONS, device, tiny)
-    if device.type == "cuda" and not tiny:  # a CPU's compiler takes too long over 184 layers
-        rivals["torch.compile"] = compiled_lars(weights)
+    model = transformer(device, tiny)
+    count, rivals = (
+        sum(map(torch.numel, model.parameters())),
+        steps(sgd | others, SGD_OPTIONS, device, tiny),
+    )
+    if device.type == "cuda" and not tiny:
+        rivals["torch.compile"] = compiled_lars(model)
     lars = against_the_floor(rivals, SGD_BYTES * count, rounds, setting)
     rivals = steps(adams, ADAM_OPTIONS, device, tiny)
     lamb = against_the_floor(rivals, ADAM_BYTES * count, rounds, setting)
