@@ -35,7 +35,7 @@ def test_the_headline_figures_are_the_recorded_ones():
         if row["batch_size"] == 8192
     }
     adam = figures("adam-kernel")["cases"]["uniform"]["seconds"]
-    lars = figures("lars-kernel")["seconds"]
+    lars, lamb = figures("lars-kernel")["seconds"], figures("lars-kernel")["lamb"]["seconds"]
 
     def over(times, first, second):
         return f"{times[first]['median'] / times[second]['median']:.1f} times"
@@ -45,6 +45,7 @@ def test_the_headline_figures_are_the_recorded_ones():
         f"{over(adam, 'torch SparseAdam', 'fused')} as fast as `torch.optim.SparseAdam`; level",
         f"{over(lars, 'timm Lars', 'fused')} as fast as timm's",
         f"{over(lars, 'fused', 'fused SGD')} the time of fused SGD",
+        f"same | {over(lamb, 'timm Lamb', 'fused')} as fast as timm's",
         f"{full['lowercased']['bleu']:.1f} lower-cased, {full['cased']['bleu']:.1f} cased",
         f"{short['test']['lowercased']['bleu']:.1f} lower-cased, in {short['minutes']} minutes",
         f"{ours / stock:.1f} times the tokens",

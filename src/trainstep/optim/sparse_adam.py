@@ -126,6 +126,7 @@ class SparseAdam(LazyAdam):
     Gradients may be dense, which touches every row, or sparse, as from ``nn.Embedding`` and
     ``nn.EmbeddingBag``.
 
+    >>> import torch
     >>> table = torch.nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, sparse=True)
     >>> optimizer = SparseAdam(table.parameters(), lr=0.1)
     >>> table(torch.tensor([2, 2])).sum().backward()
@@ -145,6 +146,7 @@ class RowwiseAdam(LazyAdam):
 
     Its state for M rows of D numbers is M·D + M numbers, about half of Adam's.
 
+    >>> import torch
     >>> table = torch.nn.Parameter(torch.zeros(1, 2))
     >>> optimizer = RowwiseAdam([table], lr=1.0)
     >>> table.grad = torch.tensor([[3.0, 4.0]])
