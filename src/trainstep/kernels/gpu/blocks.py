@@ -16,7 +16,7 @@ from torch import Tensor
 from trainstep.kernels import directory as fields
 from trainstep.kernels.gpu.launching import VECTOR_BYTES
 
-BLOCK, WARPS = 4096, 8
+BLOCK, WARPS = 2048, 4
 # A layer's entry has the directory's fields, and then these. The last two are float64's bits.
 WEIGHT, GRAD = tl.constexpr(fields.WEIGHT), tl.constexpr(fields.GRAD)
 FIRST_MOMENT, SECOND_MOMENT = tl.constexpr(fields.FIRST_MOMENT), tl.constexpr(fields.SECOND_MOMENT)

@@ -18,7 +18,7 @@ from trainstep.kernels.layout import check_size
 from trainstep.precision import wide_dtype
 from trainstep.rules.rows import RowGradient, Rows, rows_and_width
 
-SPAN, COLUMNS, WARPS = 32, 64, 1
+SPAN, COLUMNS, WARPS = 32, 32, 1
 ABSENT = tl.constexpr(-2)  # beyond the list's ends; a stray id is clamped to −1 or to the rows
 
 
