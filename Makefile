@@ -19,8 +19,9 @@ lint: $(READY)
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 
+# Two workers with a thread each: most of the time goes to compilers, which use one.
 test-unit: $(READY)
-	"$(BIN)/pytest" -m "not site"
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -m "not site" --numprocesses 2 --dist loadfile
 
 # The CUDA tests and every chapter on a stand-in for a GPU, two at a time.
 test-stand-in: $(READY)
