@@ -34,8 +34,9 @@ def test_factors_on_the_gradients_are_applied():
     assert first_step(lr=0.01, head_lr=1e-14, on_gradients=True)[1] < 1e-4
 
 
-def test_every_stored_best_has_no_better_neighbour_on_either_side():
-    for method, run in load_records("fine-tuning")[0]["figures"]["runs"].items():
+@pytest.mark.parametrize("study", ["fine-tuning", "fine-tuning-longer"])
+def test_every_stored_best_has_no_better_neighbour_on_either_side(study):
+    for method, run in load_records(study)[0]["figures"]["runs"].items():
         best, trials = run["best"], run["trials"]
         assert min(trials, key=lambda trial: trial["error"]).items() >= best.items()
         for name, value in best.items():

@@ -39,6 +39,14 @@ def test_each_method_takes_the_step_that_its_name_promises(method, options, expe
     assert parameters_to_vector(weights).tolist() == pytest.approx(expected)
 
 
+def test_one_ratio_on_matrices_is_shared_by_them():
+    weights = [nn.Parameter(torch.tensor(x)) for x in ([[3.0]], [[4.0]], [10.0])]
+    for weight, grad in zip(weights, (0.8, 0.6, 7.0), strict=True):
+        weight.grad = torch.full_like(weight, grad)
+    large_batches._make_optimizer(weights, "one ratio on matrices", 2.0, 1.0, vector_lr=0.5).step()
+    assert parameters_to_vector(weights).tolist() == pytest.approx([2.92, 3.94, 6.5])
+
+
 def test_batch_norm_is_scored_with_the_statistics_of_the_final_weights():
     examples = Examples(torch.randn(64, 1, 14, 14) + 3, torch.randint(10, (64,)))
     task = Task("", Splits(examples, examples, examples), lambda: convolutional_network(4), 32)

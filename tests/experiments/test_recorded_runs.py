@@ -94,7 +94,7 @@ def test_trials_outlive_an_interruption_but_not_a_finished_run_or_other_code(pla
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name != "multi30k-full"])
 def test_a_rehearsal_has_the_stored_results_fields(name, tmp_path, invented_data, device):
-    if name in ("fine-tuning", "fine-tuning-step", "model-families"):
+    if name.startswith(("fine-tuning", "model-families")):
         pytest.importorskip("transformers", reason="needs transformers, from the dev extra")
     if device.type == "cuda" and EXPERIMENTS[name].cpu_only:
         pytest.skip("it runs on the CPU anyway")

@@ -1,4 +1,4 @@
-"""The networks and the training loop of the experiments on LARS."""
+"""The networks and the training loop of the experiments on per-layer rates."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -45,6 +45,15 @@ def unevenly_scaled(model: nn.Sequential, factors: Sequence[float]) -> nn.Sequen
         layer.weight.mul_(factor)
         layer.bias.mul_(so_far)
     return model
+
+
+def rise_and_fall(steps: int, warmup: float) -> Callable[[int], float]:
+    """A schedule of two straight lines: up for ``warmup`` steps, and then down to zero.
+
+    >>> list(map(rise_and_fall(6, warmup=2), range(7)))
+    [0.5, 1.0, 1.0, 0.75, 0.5, 0.25, 0.0]
+    """
+    return lambda step: min((step + 1) / warmup, (steps - step) / (steps - warmup), 1.0)
 
 
 def training_steps(

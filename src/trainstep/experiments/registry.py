@@ -85,6 +85,7 @@ EXPERIMENTS = {
     "critical-batch": _study("critical_batch:run", "The noise scale, and steps by batch size"),
     "optimizer-contest": _study("contest:run", "Six optimizers on Multi30k; hours on a CPU"),
     "fine-tuning": _study("fine_tuning:run", "Per-layer rates on DINOv2-small; downloads it"),
+    "fine-tuning-longer": _study("fine_tuning:longer", "Three of those, with four times the steps"),
     "large-batches": _study("large_batches:run", "LARS, LAMB and their rivals by batch size"),
     "layer-scales": _study("large_batches:layer_scales", "Where a ratio for each layer pays"),
     "sparse-optimizers": _study("films:sparse_optimizers", "Four optimizers on MovieLens"),

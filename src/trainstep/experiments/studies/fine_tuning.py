@@ -19,12 +19,14 @@ from torch import Tensor, nn
 from trainstep.data.datasets.images import load_fashion_mnist
 from trainstep.data.datasets.splits import Examples, Splits
 from trainstep.experiments.benchmarks.fine_tuning import import_transformers
-from trainstep.experiments.classifier import training_steps
+from trainstep.experiments.classifier import rise_and_fall, training_steps
+from trainstep.experiments.records import load_records
 from trainstep.experiments.registry import RunConfig
 from trainstep.experiments.tuning import MOST_TRIALS, coordinate_search
 from trainstep.optim import LAMB, layerwise_groups
 
 log = logging.getLogger(__name__)
+Options = dict[str, float]
 
 
 class Size(NamedTuple):
@@ -44,7 +46,7 @@ SIZES = {
 }
 FROZEN, HEAD_FIRST = "frozen body", "head first"
 BOTH, ON_GRADIENTS = "head's rate and decay", "factors on gradients"
-FIRST_OPTIONS = {
+FIRST_OPTIONS: dict[str, Options] = {
     FROZEN: {"lr": 3e-3, "epochs": 16},
     "one rate": {"lr": 3e-5},
     "head's rate": {"lr": 3e-5, "head_lr": 3e-3},
@@ -55,6 +57,7 @@ FIRST_OPTIONS = {
     "LAMB": {"lr": 1e-3},
 }
 FACTORS = {"lr": 2.0, "head_lr": 3.0, "decay": 1.2, "epochs": 2.0}
+LONGER_EPOCHS = 4
 
 
 class Task(NamedTuple):
@@ -76,15 +79,25 @@ def run(config: RunConfig) -> dict[str, Any]:
         return fine_tuned(frozen, seed, **runs[FROZEN]["best"]).get_submodule("head")
 
     def on_gradients(task: Task, seed: int, lr: float) -> nn.Module:
-        best = runs[BOTH]["best"]
-        head_lr = lr * best["head_lr"] / best["lr"]
-        return fine_tuned(task, seed, lr, head_lr, best["decay"], on_gradients=True)
+        return _with_factors_of(runs[BOTH]["best"], task, seed, lr, on_gradients=True)
 
     tasks = {FROZEN: frozen, HEAD_FIRST: task._replace(head=trained_head)}
     ways: dict[str, Any] = {ON_GRADIENTS: on_gradients, "LAMB": partial(fine_tuned, lamb=True)}
-    for method in FIRST_OPTIONS:
-        runs[method] = _tuned(method, tasks.get(method, task), ways.get(method, fine_tuned), config)
+    for method, start in FIRST_OPTIONS.items():
+        train = ways.get(method, fine_tuned)
+        runs[method] = _tuned(method, tasks.get(method, task), train, start, config)
     return {"seeds": list(SEEDS), "model": MODEL, "size": name, **task.size._asdict(), "runs": runs}
+
+
+def longer(config: RunConfig) -> dict[str, Any]:
+    """The stored run's pictures and factors, for several passes. Only the rate is tuned again."""
+    size = SIZES["tiny" if config.tiny else "standard"]._replace(epochs=LONGER_EPOCHS)
+    task, stored, runs = _task(size, config), load_records("fine-tuning")[0]["figures"]["runs"], {}
+    for method in ("one rate", "head's rate", "decay by depth"):
+        best = stored[method]["best"]
+        start = {"lr": best["lr"] / LONGER_EPOCHS}
+        runs[method] = _tuned(method, task, partial(_with_factors_of, best), start, config)
+    return {"seeds": list(SEEDS), "model": MODEL, **size._asdict(), "runs": runs}
 
 
 def fine_tuned(
@@ -109,9 +122,7 @@ def fine_tuned(
     examples, batch_size = task.data[seed].train, task.size.batch_size
     epochs = round(task.size.epochs if epochs is None else epochs)
     steps = max(epochs * examples.batch_count(batch_size), 1)
-
-    def schedule(step: int) -> float:
-        return min((step + 1) / (WARMUP * steps), (1 - step / steps) / (1 - WARMUP), 1.0)
+    schedule = rise_and_fall(steps, warmup=WARMUP * steps)
 
     def clip(*_: Any) -> None:
         nn.utils.clip_grad_norm_(model.parameters(), CLIP)
@@ -123,8 +134,13 @@ def fine_tuned(
     return model
 
 
+def _with_factors_of(best: Options, task: Task, seed: int, lr: float, **more: bool) -> nn.Module:
+    head_lr = lr * best.get("head_lr", best["lr"]) / best["lr"]
+    return fine_tuned(task, seed, lr, head_lr, best.get("decay", 1.0), **more)
+
+
 def _tuned(
-    method: str, task: Task, train: Callable[..., nn.Module], config: RunConfig
+    method: str, task: Task, train: Callable[..., nn.Module], start: Options, config: RunConfig
 ) -> dict[str, Any]:
     model = cache(partial(train, task))
 
@@ -138,7 +154,7 @@ def _tuned(
         return score(SEEDS[0], "validation", **options)["loss"]
 
     moves = 0 if config.tiny else MOST_TRIALS
-    best, trials = coordinate_search(error, FIRST_OPTIONS[method], FACTORS, most_moves=moves)
+    best, trials = coordinate_search(error, start, FACTORS, most_moves=moves)
     return {"best": best, "trials": trials, "test": [score(s, "test", **best) for s in SEEDS]}
 
 

@@ -24,6 +24,7 @@ from trainstep.experiments.classifier import (
     convolutional_network,
     he_initialised,
     mlp,
+    rise_and_fall,
     training_steps,
     unevenly_scaled,
 )
@@ -43,8 +44,9 @@ SHORT_RUN: dict[str, Options] = {
     "clipped SGD": {"lr": 0.8, "longest_step": 0.5, "age": 2.3, "rise": 0.15},
     "one ratio": {"lr": 3.0, "age": 2.3, "rise": 0.15},
     "LARS": {"lr": 6.0, "age": 1.5, "rise": 0.25},
-    "LARS on matrices": {"lr": 6.0, "vector_lr": 0.7, "age": 1.5, "rise": 0.25},
-    "clipped LARS": {"lr": 8.0, "max_ratio": 0.2, "min_ratio": 0.03, "age": 1.5, "rise": 0.25},
+    "clipped LARS": {"lr": 8.0, "max_ratio": 0.4, "min_ratio": 0.03, "age": 1.5, "rise": 0.25},
+    "LARS on matrices": {"lr": 6.0, "vector_lr": 4.0, "age": 1.5, "rise": 0.08},
+    "one ratio on matrices": {"lr": 6.0, "vector_lr": 4.0, "age": 1.5, "rise": 0.08},
     "Adam": {"lr": 0.02, "age": 2.3, "square_age": 9.0, "rise": 0.15},
     "LAMB": {"lr": 0.12, "age": 1.5, "square_age": 9.0, "rise": 0.15},
 }
@@ -153,11 +155,7 @@ def _trained(
     steps, examples = task.steps, task.data.train
     model = task.network().to(examples.inputs.device)
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    warmup, clipped = steps * rise / (1 + rise), []
-
-    def schedule(step: int) -> float:
-        return min((step + 1) / warmup, (steps - step) / (steps - warmup), 1.0)
-
+    schedule, clipped = rise_and_fall(steps, warmup=steps * rise / (1 + rise)), []
     optimizer = _make_optimizer(list(model.parameters()), method, **options)
     for loss in training_steps(
         model, optimizer, examples, task.batch_size, task.epochs, schedule, seed
@@ -180,32 +178,30 @@ def _make_optimizer(
         if method == "LAMB":
             return LAMB(weights, lr, betas)
         return torch.optim.Adam(weights, lr, betas, fused=True)
-    if method == "LARS on matrices":
-        matrices, vectors = (
-            [w for w in weights if w.dim() > 1],
-            [w for w in weights if w.dim() == 1],
-        )
-        exempt = {"params": vectors, "lr": options["vector_lr"], "adapt": False}
-        return LARS([{"params": matrices}, exempt], lr, momentum, trust=TRUST)
+    groups: list[dict[str, Any]] = [{"params": weights}]
+    if method.endswith("on matrices"):
+        vectors, weights = [w for w in weights if w.dim() == 1], [w for w in weights if w.dim() > 1]
+        exempt = {"params": vectors, "lr": options.pop("vector_lr"), "adapt": False}
+        groups = [{"params": weights}, exempt]
     if method == "clipped LARS":
         options["min_ratio"] = min(options["min_ratio"], options["max_ratio"])
     if "LARS" in method:
-        return LARS(weights, lr, momentum, trust=TRUST, **options)
+        return LARS(groups, lr, momentum, trust=TRUST, **options)
 
     def rescale_gradients(*_: Any) -> None:
         if method == "clipped SGD":
             clip_grad_norm_(weights, options["longest_step"] / lr)
-        elif method == "one ratio":
+        elif method.startswith("one ratio"):
             _scale_by_one_ratio_(weights)
 
-    optimizer = torch.optim.SGD(weights, lr, momentum, fused=True)
+    optimizer = torch.optim.SGD(groups, lr, momentum, fused=True)
     optimizer.register_step_pre_hook(rescale_gradients)
     return optimizer
 
 
 @torch.no_grad()
 def _scale_by_one_ratio_(weights: list[nn.Parameter]) -> None:
-    """LARS's ratio, with the whole network taken as a single layer."""
+    """LARS's ratio, with all these weights taken as a single layer."""
     grads = [weight.grad for weight in weights if weight.grad is not None]
     ratio = TRUST * get_total_norm(weights) / get_total_norm(grads)
     for grad in grads:
