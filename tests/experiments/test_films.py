@@ -16,8 +16,10 @@ def task():
     return next_film_task(invented_histories())
 
 
-def test_a_run_stops_early_and_tests_the_weights_that_validated_best(task, monkeypatch):
-    curve, weights = [0.1, 0.3, 0.2, 0.4, 0.4, 0.39], []
+@pytest.mark.parametrize(("best", "last"), [(4, 8), (12, 18)])  # counted in checks
+def test_a_run_stops_early_and_tests_the_weights_that_validated_best(task, monkeypatch, best, last):
+    rising = [0.01 * check for check in range(best - 3)]
+    curve, weights = [*rising, 0.3, 0.2, 0.4, 0.4, *[0.39] * (last - best - 1)], []
 
     def scripted(model, held_out):
         weights.append(model.watched.detach().clone())
@@ -26,8 +28,11 @@ def test_a_run_stops_early_and_tests_the_weights_that_validated_best(task, monke
     monkeypatch.setattr(films, "hit_rate", scripted)
     monkeypatch.setattr(films, "user_hits", scripted)
     found = train(task, Trial("RowwiseAdam", {"lr": 0.02}), 0, every=4, most=100)
-    assert found == {"curve": curve, "epoch": 16, "validation": 0.4, "hits": "tested"}
-    assert [n for n, each in enumerate(weights) if torch.equal(weights[-1], each)] == [3, 6]
+    assert found == {"curve": curve, "epoch": 4 * best, "validation": 0.4, "hits": "tested"}
+    assert [n for n, each in enumerate(weights) if torch.equal(weights[-1], each)] == [
+        best - 1,
+        last,
+    ]
 
 
 def test_counting_equals_a_tally_of_pairs(task):

@@ -33,8 +33,7 @@ def coordinate_search(
 
     def error_at(powers: tuple[int, ...]) -> float:
         if powers not in errors:
-            found = error(**options(powers))
-            errors[powers] = found if math.isfinite(found) else math.inf
+            errors[powers] = _comparable(error(**options(powers)))
         return errors[powers]
 
     best, before = (0,) * len(names), None
@@ -67,7 +66,7 @@ def compass_search(
         return {name: float(f"{start[name] * factors[name] ** powers[name]:.3g}") for name in start}
 
     best, stride = dict.fromkeys(start, 0.0), 1.0
-    tried, lowest = [best], error(**options(best))
+    tried, lowest = [best], _comparable(error(**options(best)))
     moves = [(name, sign) for name in start for sign in (1, -1)]
     while len(tried) < trials:
         for name, sign in moves:
@@ -82,3 +81,8 @@ def compass_search(
             best, lowest = point, found
         moves.insert(0 if best is point else len(moves), (name, sign))
     return options(best)
+
+
+def _comparable(error: float) -> float:
+    """A diverged trial must lose to every other, and nothing is less than NaN."""
+    return error if math.isfinite(error) else math.inf

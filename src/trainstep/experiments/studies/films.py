@@ -34,7 +34,7 @@ from trainstep.optim import RowwiseAdam, SparseAdam
 
 log = logging.getLogger(__name__)
 
-CHECK_EVERY, PATIENCE, MOST_EPOCHS = 4, 8, 72  # in epochs
+CHECK_EVERY, PATIENCE, MOST_EPOCHS = 4, 16, 400  # in epochs
 FACTORS = {"max_norm": 1.25, "weight_decay": 2.0, "lr": 2.0}  # between the values that are tried
 OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "Adam": partial(torch.optim.AdamW, weight_decay=0.0, fused=True),
@@ -112,7 +112,10 @@ def rate_adaption(config: RunConfig) -> dict[str, Any]:
 
 
 def train(task: Task, trial: Trial, seed: int, every: int, most: int) -> dict[str, Any]:
-    """Stop ``PATIENCE`` epochs after the best validation, and test the weights that it had."""
+    """Stop early, and test the weights that validated best.
+
+    A slow run gains less between two checks than their noise, so the patience grows with the run.
+    """
     model = NextFilm(task, seed, sparse=trial.optimizer != "Adam")
     optimizer = OPTIMIZERS[trial.optimizer](model.parameters(), **trial.options)
     curve: list[float] = []
@@ -122,7 +125,7 @@ def train(task: Task, trial: Trial, seed: int, every: int, most: int) -> dict[st
             best = every * (1 + curve.index(max(curve)))
             if best == epoch:
                 kept = {name: value.clone() for name, value in model.state_dict().items()}
-            elif epoch >= best + PATIENCE:
+            elif epoch >= best + max(PATIENCE, best / 2):
                 break
     model.load_state_dict(kept)
     log.info("%s, seed %d: %.4f at epoch %d", trial, seed, max(curve), best)

@@ -19,7 +19,7 @@ from trainstep.translation.preparation import learn_tokenizer
 
 SIZE = Recipe(vocab_size=1000, width=64, feed_forward=128, layers=1, precision="float32")
 RECIPE = replace(SIZE, dropout=0.1, steps=500, batch_tokens=700, warmup=60, lr=1e-2)
-PAIRS, SEEDS = 1450, (0, 1, 2)
+PAIRS, SEEDS = 1450, tuple(range(10))
 WITHOUT: dict[str, dict[str, Any]] = {
     "nothing": {},
     "smoothing": {"label_smoothing": 0.0},
