@@ -33,6 +33,13 @@ def test_a_compass_search_makes_exactly_its_trials_and_returns_the_best(trials):
     assert (best == pytest.approx({"lr": 5, "age": 1 / 9}, rel=0.05)) == (trials == 40)
 
 
+def test_a_compass_search_leaves_a_start_that_diverges():
+    def error(lr):
+        return math.nan if lr > 3 else abs(lr - 1)
+
+    assert compass_search(error, {"lr": 4.0}, {"lr": 2}, trials=5) == {"lr": 1.0}
+
+
 @pytest.mark.slow
 def test_the_noise_terms_average_to_those_of_the_sentences_own_gradients(monkeypatch):
     corpus, model = copy_corpus(3), tiny_model(layers=1)
