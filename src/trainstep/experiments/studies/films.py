@@ -98,7 +98,8 @@ def row_limits(config: RunConfig) -> dict[str, Any]:
 def table_rounding(config: RunConfig) -> dict[str, Any]:
     """Tables in float32, and in bfloat16 rounded to the nearest number or at random."""
     study, trials = _Study(config), []
-    for options in LIMITED[0].options, {"lr": 0.001}:  # long steps, and short ones
+    tuned = load_records("row-limits")[0]["figures"]["runs"][0]["options"]
+    for options in tuned, {"lr": 0.001}:  # long steps, and short ones
         trials.append(Trial("RowwiseAdam", options))
         trials += [Trial("bfloat16", options | {"rounding": r}) for r in ("nearest", "stochastic")]
     return study.figures([study.repeated(trial, []) for trial in trials])
