@@ -35,6 +35,14 @@ def test_a_run_stops_early_and_tests_the_weights_that_validated_best(task, monke
     ]
 
 
+def test_with_patience_enough_a_run_outlasts_a_dip(task, monkeypatch):
+    curve = [0.3, *[0.2] * 8, 0.4]
+    scores = iter(curve)
+    monkeypatch.setattr(films, "hit_rate", lambda *_: next(scores))
+    found = train(task, Trial("RowwiseAdam", {"lr": 0.02}), 0, every=4, most=40, patience=40)
+    assert (found["curve"], found["epoch"]) == (curve, 40)
+
+
 def test_counting_equals_a_tally_of_pairs(task):
     tally, popularity = Counter(), (task.counts + 1).tolist()
     for bag, answer in zip(*(part.tolist() for part in task.train), strict=True):

@@ -91,6 +91,7 @@ EXPERIMENTS = {
     "sparse-optimizers": _study("films:sparse_optimizers", "Four optimizers on MovieLens"),
     "rate-adaption": _study("films:rate_adaption", "Fixed and learned rates on MovieLens"),
     "row-limits": _study("films:row_limits", "Max-norm and weight decay on MovieLens"),
+    "row-limits-longer": _study("films:row_limits_longer", "Two of those, never stopped early"),
     "table-rounding": _study("films:table_rounding", "Tables in bfloat16, rounded in two ways"),
     "training-speed": _benchmark("training:speed", "Tokens a second against nn.Transformer"),
     "recipe-time": _benchmark("training:recipe_time", "An update of the short recipe"),

@@ -95,6 +95,14 @@ def row_limits(config: RunConfig) -> dict[str, Any]:
     return study.figures(study.tuned("row-limits", LIMITED))
 
 
+def row_limits_longer(config: RunConfig) -> dict[str, Any]:
+    """Row-wise Adam and Adagrad as ``row-limits`` tuned them, but with no run ended early."""
+    study, stored = _Study(config, patience=MOST_EPOCHS), load_records("row-limits")[0]["figures"]
+    tuned = {run["optimizer"]: run["options"] for run in stored["runs"]}
+    trials = [Trial(name, tuned[name]) for name in ("RowwiseAdam", "row-wise Adagrad")]
+    return study.figures([study.repeated(trial, []) for trial in trials])
+
+
 def table_rounding(config: RunConfig) -> dict[str, Any]:
     """Tables in float32, and in bfloat16 rounded to the nearest number or at random."""
     study, trials = _Study(config), []
@@ -112,7 +120,9 @@ def rate_adaption(config: RunConfig) -> dict[str, Any]:
     return study.figures(runs) | {"epochs": epochs, "rate_every": RATE_EVERY}
 
 
-def train(task: Task, trial: Trial, seed: int, every: int, most: int) -> dict[str, Any]:
+def train(
+    task: Task, trial: Trial, seed: int, every: int, most: int, patience: int = PATIENCE
+) -> dict[str, Any]:
     """Stop early, and test the weights that validated best.
 
     A slow run gains less between two checks than their noise, so the patience grows with the run.
@@ -126,7 +136,7 @@ def train(task: Task, trial: Trial, seed: int, every: int, most: int) -> dict[st
             best = every * (1 + curve.index(max(curve)))
             if best == epoch:
                 kept = {name: value.clone() for name, value in model.state_dict().items()}
-            elif epoch >= best + max(PATIENCE, best / 2):
+            elif epoch >= best + max(patience, best / 2):
                 break
     model.load_state_dict(kept)
     log.info("%s, seed %d: %.4f at epoch %d", trial, seed, max(curve), best)
@@ -170,12 +180,13 @@ def tuned_counting(task: Task, trials: int) -> dict[str, Any]:
 class _Study:
     """A rehearsal does not search, and a brief run takes the CPU's stored choice."""
 
-    def __init__(self, config: RunConfig) -> None:
-        self.config, self.task = config, next_film_task(load_histories(), config.device)
+    def __init__(self, config: RunConfig, patience: int = PATIENCE) -> None:
+        self.config, self.patience = config, patience
+        self.task = next_film_task(load_histories(), config.device)
 
     def outcome(self, trial: Trial, seed: int = SEEDS[0]) -> dict[str, Any]:
         epochs = (1, 1) if self.config.tiny else (CHECK_EVERY, MOST_EPOCHS)
-        work = partial(train, self.task, trial, seed, *epochs)
+        work = partial(train, self.task, trial, seed, *epochs, self.patience)
         return self.config.once(f"{trial}, seed {seed}", work)
 
     def tuned(self, name: str, starts: list[Trial]) -> list[dict[str, Any]]:
