@@ -97,16 +97,15 @@ def row_limits(config: RunConfig) -> dict[str, Any]:
 
 def row_limits_longer(config: RunConfig) -> dict[str, Any]:
     """Row-wise Adam and Adagrad as ``row-limits`` tuned them, but with no run ended early."""
-    study, stored = _Study(config, patience=MOST_EPOCHS), load_records("row-limits")[0]["figures"]
-    tuned = {run["optimizer"]: run["options"] for run in stored["runs"]}
-    trials = [Trial(name, tuned[name]) for name in ("RowwiseAdam", "row-wise Adagrad")]
+    study, tuned = _Study(config, patience=MOST_EPOCHS), _stored_choices("row-limits")
+    trials = [tuned["RowwiseAdam"], tuned["row-wise Adagrad"]]
     return study.figures([study.repeated(trial, []) for trial in trials])
 
 
 def table_rounding(config: RunConfig) -> dict[str, Any]:
     """Tables in float32, and in bfloat16 rounded to the nearest number or at random."""
     study, trials = _Study(config), []
-    tuned = load_records("row-limits")[0]["figures"]["runs"][0]["options"]
+    tuned = _stored_choices("row-limits")["RowwiseAdam"].options
     for options in tuned, {"lr": 0.001}:  # long steps, and short ones
         trials.append(Trial("RowwiseAdam", options))
         trials += [Trial("bfloat16", options | {"rounding": r}) for r in ("nearest", "stochastic")]
@@ -194,8 +193,8 @@ class _Study:
         if self.config.tiny:
             runs = [self.repeated(start, [start]) for start in starts]
         elif self.config.brief:
-            stored = load_records(name)[0]["figures"]["runs"][: len(starts)]
-            runs = [self.repeated(Trial(run["optimizer"], run["options"]), []) for run in stored]
+            stored = _stored_choices(name)
+            runs = [self.repeated(stored[start.optimizer], []) for start in starts]
         else:
             runs = [self.searched(start) for start in starts]
         return [*runs, self.repeated(Trial("no momentum", runs[0]["options"]), [])]
@@ -266,6 +265,12 @@ class _Study:
             },
             "runs": runs,
         }
+
+
+def _stored_choices(name: str) -> dict[str, Trial]:
+    """By optimizer, what the CPU's recorded run was tuned to."""
+    runs = load_records(name)[0]["figures"]["runs"]
+    return {run["optimizer"]: Trial(run["optimizer"], run["options"]) for run in runs}
 
 
 def _tested(outcomes: list[dict[str, Any]]) -> dict[str, Any]:
