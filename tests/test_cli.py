@@ -255,7 +255,8 @@ def test_ctrl_c_saves_and_its_advice_ends_at_the_same_weights(call, finished_run
         patch.setattr(Learner, "update", faulty_trainer.with_fault("ctrl-c", Learner.update))
         status, _, errors = call(*TRAIN)
     assert (status, saved_step()) == (130, 8)
-    assert "stopped and saved at step 8: go on with --resume" in errors
+    assert "stopped and saved at step 8: repeat the command" in errors
+    assert "needs --resume" in errors
     assert call(*RESUME)[0] == 0
     assert_same_model(RunFolder("run").path, finished_run)
 

@@ -202,7 +202,8 @@ class _Run:
                     saved_at = time.monotonic()
                 if stopping:
                     log.warning(
-                        "stopped and saved at step %d: go on with --resume, without --overwrite",
+                        "stopped and saved at step %d: repeat the command to go on "
+                        "(`trainstep train` needs --resume, without --overwrite)",
                         learner.step,
                     )
                     raise KeyboardInterrupt
