@@ -40,9 +40,12 @@ def execute(path: Path) -> None:
     )
     client.execute()
     for cell in notebook.cells:
+        tags = set(cell.metadata.get("tags", []))
+        if tags & {"hide-input", "remove-input"} and "comparison" not in tags:
+            cell.metadata["jupyter"] = {"source_hidden": True}  # JupyterLab ignores the tags
         for output in cell.get("outputs", []):  # a widget dies with its kernel; its picture stays
             output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
-        if "readme-figure" in cell.metadata.get("tags", []):
+        if "readme-figure" in tags:
             README_FIGURE.write_bytes(base64.b64decode(cell.outputs[0].data["image/png"]))
     path.write_text(compact_text(notebook), encoding="utf-8")
 

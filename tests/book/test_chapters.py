@@ -62,6 +62,13 @@ def test_some_chart_has_a_control_and_each_method_has_its_own_colour(path):
 
 
 @each_chapter
+def test_jupyterlab_folds_what_the_site_does_but_shows_the_comparisons(path):
+    for cell in tagged(path, "hide-input", "remove-input"):
+        folded = cell["metadata"].get("jupyter", {}).get("source_hidden", False)
+        assert folded == ("comparison" not in cell["tags"]), cell["source"]
+
+
+@each_chapter
 def test_every_assertion_says_what_went_wrong(path):
     nodes = (node for cell in cells(path, "code") for node in ast.walk(ast.parse(cell["source"])))
     assert [ast.unparse(n) for n in nodes if isinstance(n, ast.Assert) and n.msg is None] == []

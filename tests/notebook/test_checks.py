@@ -64,3 +64,5 @@ def test_a_reader_is_told_what_differs_and_goes_on(shown, monkeypatch, tmp_path)
     assert said("step()", False).count("may come from your `step`") == 1
     assert said(f"step = lambda: 2.0\n{compare}", True) == ""
     assert said("1 / 0", False) == ""
+    several = "with nb.comparison('a', 'b', 'c'):\n    assert False"
+    assert "Your `a`, `b` or `c` fails" in said(several, True)

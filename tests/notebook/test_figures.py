@@ -63,6 +63,20 @@ def test_a_name_that_would_break_the_chart_is_refused(name):
         nb.Control("A setting", [1, 2]).param(name)
 
 
+@pytest.mark.parametrize("layered", [False, True])
+def test_a_value_far_beyond_a_fixed_axis_does_not_stretch_the_chart(layered):
+    def spec_with(top):
+        rows = nb.chart([{"x": 0, "y": top}, {"x": 1, "y": 0}, {"x": 2, "y": torch.nan}])
+        marks = rows.mark_line() + rows.mark_point() if layered else rows.mark_line()
+        return _chart_spec([marks.encode(x="x:Q", y=alt.Y("y:Q").scale(domain=[0, 1]))], 100, False)
+
+    def height(spec):
+        return vl_convert.vegalite_to_scenegraph(spec, VEGA_LITE_VERSION)["height"]
+
+    assert height(spec_with(50)) == pytest.approx(height(spec_with(1)), abs=5)
+    assert "clip" not in json.dumps(spec_with(1))  # which would halve the dots on the edge
+
+
 def test_a_method_keeps_its_colour_whatever_stands_beside_it():
     def colors(*methods):
         chart = nb.chart([{"method": name} for name in methods]).mark_point()

@@ -45,7 +45,7 @@ class Gain(NamedTuple):
     high: float
 
     def __str__(self) -> str:
-        return f"{self.points:+.1f} ({self.low:+.1f} to {self.high:+.1f})"
+        return f"{self.points:+z.1f} ({self.low:+.1f} to {self.high:+.1f})"
 
     @property
     def level(self) -> bool:

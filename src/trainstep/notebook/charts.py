@@ -248,11 +248,44 @@ def _chart_html(spec: dict[str, Any]) -> str:
     )
 
 
-def _span(panel: Spec, axis: str) -> float:
+def _limits(panel: Spec, axis: str) -> tuple[float, float] | None:
+    """The ends of an axis of numbers, if the chapter has fixed them."""
     for view in _views(panel):
-        if domain := view.get("encoding", {}).get(axis, {}).get("scale", {}).get("domain"):
-            return abs(domain[-1] - domain[0])
+        channel = view.get("encoding", {}).get(axis, {})
+        domain = (channel.get("scale") or {}).get("domain")
+        if channel.get("type") == "quantitative" and isinstance(domain, list):
+            return min(domain), max(domain)
+    return None
+
+
+def _span(panel: Spec, axis: str) -> float:
+    if limits := _limits(panel, axis):
+        return limits[1] - limits[0]
     raise ValueError(f"equal_axes needs the range of {axis}: give it .scale(domain=[low, high])")
+
+
+def _marks(view: Spec, data: Spec, encoding: Spec) -> Iterator[tuple[Spec, Spec, Spec]]:
+    """Each layer's mark, data and encoding, of which it may inherit the last two."""
+    data, encoding = view.get("data", data), encoding | view.get("encoding", {})
+    if "mark" in view:
+        yield view["mark"], data, encoding
+    for layer in view.get("layer", []):
+        yield from _marks(layer, data, encoding)
+
+
+def _clip_strays(panel: Spec, datasets: Mapping[str, Any]) -> None:
+    """Vega makes room for a mark beyond a fixed axis, so one wild value would dwarf the plot.
+
+    Other marks stay unclipped, so that a dot on the edge is whole.
+    """
+    for (mark, data, encoding), axis in itertools.product(_marks(panel, {}, {}), "xy"):
+        channels = (encoding.get(name, {}) for name in (axis, f"{axis}2"))
+        cells = itertools.product(rows_of(datasets.get(data.get("name", ""), [])), channels)
+        values = (row.get(channel.get("field")) for row, channel in cells)
+        if limits := _limits(panel, axis):
+            numbers = (float(value) for value in values if value not in (None, ""))
+            if not all(limits[0] <= number <= limits[1] for number in numbers):
+                mark.setdefault("clip", True)
 
 
 def _with_short_names(spec: Spec) -> Spec:
@@ -283,6 +316,7 @@ def _chart_spec(charts: list[Any], height: int, equal_axes: bool) -> Spec:
         params |= {param["name"]: param for param in panel.pop("params", [])}
         panel |= {"width": width, "height": height}
         _color_methods(panel, shared["datasets"])
+        _clip_strays(panel, shared["datasets"])
     if params:
         shared["params"] = list(params.values())
     if len(panels) == 1:

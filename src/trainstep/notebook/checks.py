@@ -29,23 +29,25 @@ def claim(holds: Any, statement: str) -> None:
 
 
 @contextlib.contextmanager
-def comparison(name: str) -> Iterator[None]:
-    """A block that holds the reader's function or class ``name`` to a reference.
+def comparison(*names: str) -> Iterator[None]:
+    """A block that holds the reader's functions or classes, by their ``names``, to a reference.
 
     If the block raises, the reader is told what differs, and the cells below still run. So define
     nothing in it that they need.
     """
-    _differing.discard(name)
+    *others, last = (f"`{name}`" for name in names)
+    suspects = f"{', '.join(others)} or {last}" if others else last
+    _differing.discard(suspects)
     try:
         yield
     except Exception as error:
         if os.environ.get(STRICT) == "1":
             raise
-        _differing.add(name)
+        _differing.add(suspects)
         if shell := get_ipython():
             shell.events.register("post_run_cell", _explain_later_error)
         show_caption(
-            f"> **Your `{name}` fails this comparison:** {as_text(describe_error(error))}\n>\n"
+            f"> **Your {suspects} fails this comparison:** {as_text(describe_error(error))}\n>\n"
             "> If you changed it on purpose, go on: the cells below run your version, so their "
             "figures may differ from the text. If not, undo the edit, and run the algorithm's cell "
             "and this one again."
@@ -75,7 +77,7 @@ def describe_error(error: BaseException) -> str:
 
 def _explain_later_error(result: Any) -> None:
     if _differing and result and result.error_in_exec:
-        names = " and ".join(f"`{name}`" for name in sorted(_differing))
+        names = " and your ".join(sorted(_differing))
         show_caption(f"> This error may come from your {names}, which failed a comparison above.")
 
 

@@ -99,7 +99,7 @@ _MATPLOTLIB_STYLE: dict[Any, Any] = {
 }
 
 # JupyterLab gives a chart's container no width of its own, and none at all in a background tab.
-# So charts are drawn at a fixed size, as SVG, and these rules scale them to the column.
+# So charts are drawn at a fixed size, as SVG, and these rules fit them and drawings to the column.
 # The next two reword its complaint about a widget whose kernel is gone. An untrusted notebook loses
 # its styles, so only there is the note seen.
 JUPYTER_STYLE = """<style>
@@ -107,6 +107,7 @@ JUPYTER_STYLE = """<style>
   display: block; box-sizing: border-box; width: 100%; max-width: 60rem;
 }
 .jp-OutputArea-output svg.marks { width: 100%; height: auto; max-height: 36rem; }
+.jp-OutputArea-output.jp-RenderedSVG img { max-width: 100%; height: auto; }
 .jp-OutputArea-output .vega-bind { margin: 0.3rem 0; }
 .jp-OutputArea-output .vega-bind :is(input, select) { margin: 0 0.4rem; vertical-align: middle; }
 .jp-OutputArea-output[data-mime-type*="widget-view"]:not(:has(*)) { font-size: 0; }
