@@ -90,12 +90,18 @@ def test_attention_maps_need_one_known_sentence(shipped, text, message):
         attention_maps(shipped, text)
 
 
-def test_the_shipped_model_is_small_and_its_card_gives_its_recorded_score():
+def test_the_shipped_model_is_small_and_its_card_gives_the_recorded_scores():
     assert sum(path.stat().st_size for path in SHIPPED_MODEL.iterdir()) < 8e6
     card = (SHIPPED_MODEL / "README.md").read_text(encoding="utf-8")
     for score in load_records("multi30k-restart")[0]["figures"]["test"].values():
         assert f"{score['bleu']:.2f}" in card
         assert score["signature"] in card
+    for name in ("multi30k-short", "multi30k-full", "multi30k-restart"):
+        run = load_records(name)[0]["figures"]
+        scores = run["searches"][0], run["chosen"], run["test"]["lowercased"]
+        cells = [f"{run['averages'][0]['loss']:.3f}", *(f"{s['bleu']:.1f}" for s in scores)]
+        (row,) = (line for line in card.splitlines() if line.startswith(f"| `{name}`"))
+        assert row.endswith(f"| {' | '.join(cells)} |")
 
 
 @pytest.mark.slow
