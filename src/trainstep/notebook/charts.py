@@ -278,11 +278,13 @@ def _clip_strays(panel: Spec, datasets: Mapping[str, Any]) -> None:
 
     Other marks stay unclipped, so that a dot on the edge is whole.
     """
-    for (mark, data, encoding), axis in itertools.product(_marks(panel, {}, {}), "xy"):
-        channels = (encoding.get(name, {}) for name in (axis, f"{axis}2"))
-        cells = itertools.product(rows_of(datasets.get(data.get("name", ""), [])), channels)
-        values = (row.get(channel.get("field")) for row, channel in cells)
-        if limits := _limits(panel, axis):
+    for axis in "xy":
+        if not (limits := _limits(panel, axis)):
+            continue
+        for mark, data, encoding in _marks(panel, {}, {}):
+            rows = rows_of(datasets.get(data.get("name", ""), []))
+            fields = [encoding.get(name, {}).get("field") for name in (axis, f"{axis}2")]
+            values = (row.get(field) for row in rows for field in fields)
             numbers = (float(value) for value in values if value not in (None, ""))
             if not all(limits[0] <= number <= limits[1] for number in numbers):
                 mark.setdefault("clip", True)
